@@ -1,0 +1,50 @@
+"""The command group, and the one place where errors become messages and exit codes."""
+
+import os
+import sys
+import traceback
+
+import click
+
+from trainer import __version__, errors
+from trainer.cli import data, doctor, recipes, train
+from trainer.cli.common import set_library_defaults
+from trainer.console import complain, say
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, prog_name="recipe-trainer")
+@click.option("--local_rank", "--local-rank", type=int, hidden=True, expose_value=False)  # from the deepspeed launcher
+def cli() -> None:
+    """Fine-tune language models from short recipes.
+
+    RECIPE is a built-in name or a YAML file, and KEY=VALUE overrides any of its keys. Start with:
+
+    \b
+      trainer train quickstart
+    """
+
+
+for _command in (recipes.recipes, recipes.show, recipes.init, doctor.doctor):
+    cli.add_command(_command)
+for _command in (data.check, data.preview, data.prepare, train.train, train.replay):
+    cli.add_command(_command)
+
+
+def main() -> None:
+    set_library_defaults()
+    try:
+        sys.exit(cli.main(prog_name="trainer", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except errors.TrainerError as error:
+        say(str(error))
+        sys.exit(error.exit_code)
+    except (KeyboardInterrupt, click.Abort):
+        sys.exit(130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:
+        complain(traceback.format_exc().rstrip())
+        sys.exit(errors.FAILED)

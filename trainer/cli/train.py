@@ -1,0 +1,107 @@
+"""Commands that train."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+from trainer.cli.common import load, recipe_arguments, smoke_option, use_cpu_only
+from trainer.console import say, started_by_launcher
+from trainer.errors import TrainerError, UnfitError
+
+if TYPE_CHECKING:
+    from trainer.engine.start import Request
+    from trainer.launch.outcome import Outcome
+
+_nproc_option = click.option(
+    "--nproc", type=click.IntRange(min=1), help="Ranks on this node.  [default: one for each GPU]"
+)
+
+
+@click.command()
+@recipe_arguments
+@smoke_option
+@_nproc_option
+@click.option(
+    "--launcher", type=click.Choice(["torchrun", "deepspeed"]), help="What starts the ranks.  [default: torchrun]"
+)
+@click.option(
+    "--deepspeed", "zero_file", metavar="FILE", help="A ZeRO file; the same as execution.deepspeed_config=FILE."
+)
+@click.option("--restart", is_flag=True, help="Move the run in output.dir aside, and start afresh.")
+@click.option("--check-only", is_flag=True, help="The same as `trainer check`.")
+@click.option("--local_rank", "--local-rank", type=int, hidden=True, expose_value=False)
+def train(
+    words: tuple[str, ...],
+    config: str | None,
+    smoke: bool,
+    nproc: int | None,
+    launcher: str | None,
+    zero_file: str | None,
+    restart: bool,
+    check_only: bool,
+) -> None:
+    """Train. The same command again resumes."""
+    if zero_file is not None:
+        words = (*words, f"execution.deepspeed_config={json.dumps(zero_file)}")
+    if check_only:
+        from trainer.cli.data import run_check
+
+        run_check(words, config, smoke, as_json=False)
+        return
+
+    def request() -> "Request":
+        recipe = load(words, config, smoke)
+        from trainer.engine.start import Request
+
+        return Request(recipe, smoke, nproc, launcher, restart)
+
+    _run(request)
+
+
+@click.command()
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option("--output", required=True, type=click.Path(path_type=Path), help="The new run's directory.")
+@_nproc_option
+def replay(run: Path, output: Path, nproc: int | None) -> None:
+    """Run RUN again from its manifest, and say whether the losses match."""
+    from trainer.engine import replay
+    from trainer.engine.start import Request
+    from trainer.plan.machine import this_machine
+    from trainer.run.manifest import require_manifest
+
+    if started_by_launcher():
+        raise UnfitError("`trainer replay` starts its own ranks. Run it without a launcher, with --nproc.")
+    manifest = require_manifest(run)
+    recipe = replay.replay_recipe(manifest, run, output)
+    if manifest.smoke:
+        use_cpu_only()
+    machine = this_machine()
+    ranks = nproc or replay.replay_ranks(manifest, machine)
+    changes = replay.environment_differences(manifest, machine, ranks)
+    say("\n  ".join(["The environment differs:", *changes]) if changes else "The environment is the same.")
+    _run(lambda: Request(recipe, manifest.smoke, ranks, replay_of=manifest), then=lambda: replay.compare(run, output))
+
+
+def _run(request: Callable[[], "Request"], then: Callable[[], "Outcome"] | None = None) -> NoReturn:
+    from trainer.launch.outcome import Outcome
+    from trainer.launch.watch import Watch
+
+    watch = Watch().start()
+    with ExitStack() as held, redirect_stdout(sys.stderr):  # libraries print their logs
+        try:
+            wanted = request()
+            from trainer.engine.start import start
+
+            outcome = start(wanted, watch, held)
+        except TrainerError as error:
+            # Every rank of a launcher finds the same fault, and the launcher kills the rest when the first has ended.
+            outcome = Outcome(code=error.exit_code, message=str(error))
+        if then is not None and outcome.code == 0:
+            watch.on_exit(outcome.code)
+            watch.on_exit, outcome = lambda code: code, then()
+        watch.exit(outcome)

@@ -1,0 +1,1 @@
+"""Data: read -> normalize -> render -> cache -> schedule -> layout."""

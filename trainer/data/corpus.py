@@ -1,0 +1,117 @@
+"""A recipe's training and held-out examples: which prepared rows they are, and how often each occurs in an epoch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from trainer.data import sources
+from trainer.data.examples import Example
+from trainer.data.prepare import Input, prepare
+from trainer.data.render import Renderer
+from trainer.data.store import Store
+from trainer.errors import UnfitError
+from trainer.files import file_digest
+from trainer.recipe.schema import Recipe
+
+
+class PreparedFile(BaseModel):
+    name: str
+    digest: str
+    source: int  # its entry in the recipe's list
+
+
+class Prepared(BaseModel):
+    """One store and what it was made from. The supervisor hands this to the ranks."""
+
+    folder: Path
+    files: list[PreparedFile]
+    commits: dict[str, str]
+
+    def open(self) -> Store:
+        return Store(self.folder, [file.name for file in self.files])
+
+
+@dataclass(frozen=True)
+class Split:
+    store: Store
+    indexes: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.indexes)
+
+    def __getitem__(self, position: int) -> Example:
+        return self.store[int(self.indexes[position])]
+
+    def source(self, position: int) -> str:
+        return self.store.source(int(self.indexes[position]))
+
+    def column(self, name: str) -> NDArray[np.uint64]:
+        return np.asarray(self.store.records[name][self.indexes])
+
+    @property
+    def digest(self) -> str:
+        """Of the tokens, their masks and their order: the data as far as the result goes."""
+        return xxhash.xxh3_128_hexdigest(self.column("hash").tobytes())
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Split
+    held_out: Split | None
+
+    @property
+    def stores(self) -> list[Store]:
+        separate = self.held_out is not None and self.held_out.store is not self.train.store
+        return [self.train.store, *([self.held_out.store] if self.held_out is not None and separate else [])]
+
+
+def find_sources(recipe: Recipe, pins: Mapping[str, str]) -> tuple[list[sources.Found], list[sources.Found]]:
+    data = recipe.data
+    train = [sources.find(source, "data.train", pins) for source in data.train_sources()]
+    if empty := [found.source for found in train if not found.files]:
+        raise UnfitError(f'data.train: {empty[0].path} has no file in the split "{empty[0].split}".')
+    key = "data.eval" if data.eval is not None else "data.eval_split"
+    held_out = [sources.find(source, key, pins) for source in data.eval_sources()]
+    if data.eval is not None and (empty := [found.source for found in held_out if not found.files]):
+        raise UnfitError(f"data.eval: {empty[0].path} has no test or validation split. Set data.eval_split.")
+    return train, [found for found in held_out if found.files]
+
+
+def prepare_found(found: list[sources.Found], renderer: Renderer, pairs: bool, max_rows: int | None) -> Prepared:
+    numbered = [(index, item, file) for index, item in enumerate(found) for file in item.files]
+    inputs = [Input(file, file_digest(file.path), item.source.columns or {}) for _, item, file in numbered]
+    return Prepared(
+        folder=prepare(inputs, renderer, pairs, max_rows).folder,
+        files=[
+            PreparedFile(name=item.file.name, digest=item.digest, source=index)
+            for item, (index, _, _) in zip(inputs, numbered, strict=True)
+        ],
+        commits={sources.pin_name(item.source): item.commit for item in found if item.commit},
+    )
+
+
+def open_corpus(recipe: Recipe, train: Prepared, held_out: Prepared | None) -> Corpus:
+    """Depends on the data and the seed alone, so every rank holds out the same rows."""
+    store = train.open()
+    indexes = np.arange(len(store))
+    held = None
+    if held_out is not None:
+        held_store = held_out.open()
+        held = Split(held_store, np.arange(len(held_store)))
+    elif recipe.data.eval_fraction and len(store) > 1:
+        count = min(len(store) - 1, max(1, round(len(store) * recipe.data.eval_fraction)))
+        order = np.random.default_rng([recipe.training.seed, 1]).permutation(len(store))
+        held, indexes = Split(store, np.sort(order[:count])), np.sort(order[count:])
+
+    source_of = np.array([file.source for file in train.files])[store.records["file"][indexes]]
+    parts = []
+    for number, source in enumerate(recipe.data.train_sources()):
+        own = indexes[source_of == number]
+        extra = np.random.default_rng([recipe.training.seed, 2, number]).permutation(own)
+        parts += [np.tile(own, int(source.weight)), np.sort(extra[: round(len(own) * (source.weight % 1))])]
+    return Corpus(Split(store, np.concatenate(parts)), held)

@@ -1,0 +1,55 @@
+"""What a row becomes: first one of four kinds of content, then tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Message = dict[str, Any]
+"""In the form that chat templates take, plus "trained", which is False for an assistant turn of weight 0."""
+
+Tool = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool]
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: list[Message]
+    chosen: list[Message]
+    rejected: list[Message]
+    tools: list[Tool]
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One sequence. `trained[i]` says that token i is a target, predicted from those before it; never the first."""
+
+    ids: NDArray[np.int64]
+    trained: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, part: slice | NDArray[np.int64]) -> "Tokens":
+        return Tokens(self.ids[part], self.trained[part])
+
+    @property
+    def targets(self) -> int:
+        return int(self.trained.sum())
+
+
+Content = Conversation | Pair | Document | Tokens
+
+Example = tuple[Tokens, ...]
+"""One sequence; or a pair's chosen and rejected; or several, where the template rewrites earlier turns."""

@@ -1,0 +1,87 @@
+"""Lay sequences out as a forest: no padding, and tokens that sequences start with alike are there once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.examples import Tokens
+
+Indexes = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Forest:
+    """The input of one forward pass.
+
+    Its tokens form segments, one after another. A segment's keys are its whole path: the tokens that it shares with
+    earlier segments, then its own. Its queries are the last of those, so causal masks align at the bottom right.
+    """
+
+    ids: Indexes  # [tokens]
+    positions: Indexes  # [tokens]
+    query_lengths: list[int]  # [segments]
+    key_lengths: list[int]  # [segments]
+    keys: Indexes | None  # [sum(key_lengths)] into the tokens; None where nothing is shared
+    # Each distinct (position, next token) whose log-probability is needed:
+    score_at: Indexes  # [scores]
+    score_token: Indexes  # [scores]
+    # Each scored token of each sequence:
+    target_score: Indexes  # [targets] into the scores
+    target_sequence: Indexes  # [targets] into the sequences as they were given
+    target_trained: NDArray[np.bool_]  # [targets] False for a prompt's token, scored on request
+
+
+def common_start(first: Indexes, second: Indexes) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def sorted_by_tokens(sequences: Sequence[Tokens]) -> list[int]:
+    """In this order, each sequence shares most with its neighbours."""
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].ids.tobytes())
+
+
+def lay_out(sequences: Sequence[Tokens], share: bool, score_all: Sequence[bool] | None = None) -> Forest:
+    """`score_all` marks sequences whose untrained tokens are scored too."""
+    order = sorted_by_tokens(sequences) if share else range(len(sequences))
+    ids, positions, paths, query_lengths = [], [], [], []
+    scored_at, scored_token, scored_sequence, scored_trained = [], [], [], []
+    previous = path = np.empty(0, dtype=np.int64)
+    count = 0
+    for index in order:
+        sequence = sequences[index]
+        shared = common_start(previous, sequence.ids) if share else 0
+        own = len(sequence) - shared
+        path = np.concatenate([path[:shared], np.arange(count, count + own)])
+        previous, count = sequence.ids, count + own
+        if own:
+            ids.append(sequence.ids[shared:])
+            positions.append(np.arange(shared, len(sequence)))
+            paths.append(path)
+            query_lengths.append(own)
+        everything = score_all is not None and score_all[index]
+        targets = np.arange(1, len(sequence)) if everything else np.flatnonzero(sequence.trained)
+        scored_at.append(path[targets - 1])
+        scored_token.append(sequence.ids[targets])
+        scored_sequence.append(np.full(len(targets), index))
+        scored_trained.append(sequence.trained[targets])
+
+    scores, target_score = np.unique(
+        np.concatenate(scored_at) << 32 | np.concatenate(scored_token), return_inverse=True
+    )
+    key_lengths = [len(path) for path in paths]
+    return Forest(
+        ids=np.concatenate(ids),
+        positions=np.concatenate(positions),
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        keys=None if key_lengths == query_lengths else np.concatenate(paths),
+        score_at=scores >> 32,
+        score_token=scores & 0xFFFFFFFF,
+        target_score=target_score,
+        target_sequence=np.concatenate(scored_sequence),
+        target_trained=np.concatenate(scored_trained),
+    )

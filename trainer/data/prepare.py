@@ -1,0 +1,223 @@
+"""Stream rows through all cores into a store, once for each content, tokenizer, template and setting."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainer import files
+from trainer.console import Activity, say
+from trainer.data import store, strict_json
+from trainer.data.normalize import is_known_column, normalize
+from trainer.data.readers import ReadOptions, Row, format_of, read_rows
+from trainer.data.render import Renderer, Tally
+from trainer.data.sources import DataFile
+from trainer.errors import RowError, UnfitError
+
+PROBLEMS_LISTED = 20
+_CHUNK_CHARACTERS = 1 << 17
+_CHUNKS_WITHOUT_WORKERS = 4
+_FILE = "\0"  # stands for the file's name in a stored note
+
+
+@dataclass(frozen=True)
+class Input:
+    file: DataFile
+    digest: str
+    columns: dict[Any, str]
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    file: int
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class _Done:
+    packed: dict[str, bytes]
+    tally: Tally
+    problems: list[tuple[int, int, str]]
+
+
+def prepare(inputs: list[Input], renderer: Renderer, pairs: bool, max_rows: int | None) -> store.Store:
+    data, tokenizer = renderer.data, renderer.tokenizer
+    key = {
+        "code": _code_digest(),
+        "inputs": [(item.digest, format_of(item.file.name), ".tsv" in item.file.name, item.columns) for item in inputs],
+        "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, renderer.vocabulary],
+        "template": [renderer.templates.source, renderer.templates.tool_source],
+        "settings": [pairs, max_rows, data.text_unit, data.train_on, data.max_length, data.max_prompt_length],
+        "overlong": data.overlong,
+    }
+    folder = files.cache_folder() / "data" / files.value_digest(key)
+    try:
+        if not store.is_whole(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(folder):
+                if not store.is_whole(folder):
+                    if folder.exists():
+                        files.remove_folder(folder)
+                    with files.whole_folder(folder) as partial_folder:
+                        _write(partial_folder, inputs, renderer, pairs, max_rows)
+    except OSError as error:
+        raise UnfitError(
+            f"Prepared data cannot be written to {folder.parent} ({error.strerror}).\n"
+            "Set TRAINER_CACHE to a folder with room for 4 bytes a token."
+        ) from error
+    return store.Store(folder, [item.file.name for item in inputs])
+
+
+@cache
+def _code_digest() -> str:
+    """A change to how rows are read or rendered must never be served from an older cache."""
+    sources = [path for path in sorted(Path(__file__).parent.iterdir()) if path.suffix in (".py", ".jinja")]
+    return files.value_digest([files.file_digest(path) for path in sources])
+
+
+def _locked(folder: Path) -> Any:
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        return lock.acquire(timeout=1)
+    except Timeout:
+        say("Another process is preparing the same data; waiting for it.")
+        return lock.acquire()
+
+
+def _write(folder: Path, inputs: list[Input], renderer: Renderer, pairs: bool, max_rows: int | None) -> None:
+    tally, file_notes = Tally(), set()
+    problems: list[tuple[int, int, str]] = []
+
+    def rows() -> Iterator[tuple[int, Row]]:
+        for index, item in enumerate(inputs):
+
+            def note(text: str, index: int = index, name: str = item.file.name) -> None:
+                file_notes.add((index, text.replace(name, _FILE)))
+
+            options = ReadOptions(renderer.data.text_unit, partial(is_known_column, columns=item.columns), note)
+            yield from ((index, row) for row in read_rows(item.file.path, item.file.name, options))
+
+    def work(chunk: _Chunk) -> _Done:
+        return _render(chunk, inputs[chunk.file].columns, renderer, pairs)
+
+    with store.Writer(folder) as writer, Activity("Preparing data") as activity:
+        for done in _in_order(work, _chunks(islice(rows(), max_rows))):
+            writer.append(done.packed)
+            tally.add(done.tally)
+            problems = (problems + done.problems)[:PROBLEMS_LISTED]
+            activity.show(f"{tally.counts['rows']:,} rows, {writer.sizes['tokens'] // 4:,} tokens")
+        contents = store.Contents(
+            counts=tally.counts,
+            layouts=tally.layouts,
+            notes=tally.notes,
+            file_notes=sorted(file_notes),
+            stops=sorted(tally.stops),
+            problems=problems,
+            sizes=writer.sizes,
+        )
+    (folder / "contents.json").write_text(contents.model_dump_json(indent=2), encoding="utf-8")
+
+
+def file_notes(prepared: store.Store) -> list[str]:
+    return [text.replace(_FILE, prepared.files[index]) for index, text in prepared.contents.file_notes]
+
+
+def _chunks(rows: Iterator[tuple[int, Row]]) -> Iterator[_Chunk]:
+    chunk, size = _Chunk(0, []), 0
+    for file, row in rows:
+        if chunk.rows and (file != chunk.file or size >= _CHUNK_CHARACTERS):
+            yield chunk
+        if not chunk.rows or file != chunk.file or size >= _CHUNK_CHARACTERS:
+            chunk, size = _Chunk(file, []), 0
+        chunk.rows.append(row)
+        size += _rough_size(row[1])
+    if chunk.rows:
+        yield chunk
+
+
+def _rough_size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_rough_size, value.values()))
+    if isinstance(value, list) and value:
+        return len(value) if isinstance(value[0], int) else sum(map(_rough_size, value))
+    return len(value) if isinstance(value, str) else 8
+
+
+def _render(chunk: _Chunk, columns: dict[Any, str], renderer: Renderer, pairs: bool) -> _Done:
+    tally, examples, problems = Tally(), [], []
+    for line, raw in chunk.rows:
+        own = Tally()  # a refused row counts as nothing else
+        notes: set[str] = set()
+        try:
+            if isinstance(raw, RowError):
+                raise raw
+            if isinstance(raw, dict) and _rough_size(raw) > strict_json.MAX_ROW_CHARACTERS:
+                raise RowError(strict_json.TOO_LARGE)
+            values = strict_json.loads(raw) if isinstance(raw, str) else raw
+            layout, content = normalize(values, columns, pairs, notes.add)
+            if (example := renderer.example(content, own)) is not None:
+                examples.append((chunk.file, line, example))
+            own.layouts[layout] += 1
+            own.notes.update(notes)
+            tally.add(own)
+        except RowError as error:
+            tally.counts["bad"] += 1
+            problems.append((chunk.file, line, str(error).encode(errors="replace").decode()[:600]))
+        tally.counts["rows"] += 1
+    return _Done(store.pack(examples), tally, problems[:PROBLEMS_LISTED])
+
+
+def _in_order(work: Callable[[_Chunk], _Done], chunks: Iterator[_Chunk]) -> Iterator[_Done]:
+    """Only a few chunks are in flight, so memory does not grow with the data."""
+    first = list(islice(chunks, _CHUNKS_WITHOUT_WORKERS + 1))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if len(first) <= _CHUNKS_WITHOUT_WORKERS or cores == 1:
+        yield from map(work, chain(first, chunks))
+        return
+    # Forked workers inherit the tokenizer, and need not import anything.
+    context = multiprocessing.get_context("fork")
+    pending: deque[Future[_Done]] = deque()
+    with ProcessPoolExecutor(cores, context, initializer=_start_worker, initargs=(work, os.getpid())) as pool:
+        try:
+            for chunk in chain(first, chunks):
+                pending.append(pool.submit(_work_on, chunk))
+                if len(pending) > 3 * cores:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        except BrokenProcessPool as error:
+            raise UnfitError("A process that prepares data was killed, most likely for lack of memory.") from error
+
+
+_work: Callable[[_Chunk], _Done]
+
+
+def _start_worker(work: Callable[[_Chunk], _Done], parent: int) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def end_with_parent() -> None:
+        # An orphan would hold the inherited lock for ever.
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _work_on(chunk: _Chunk) -> _Done:
+    return _work(chunk)

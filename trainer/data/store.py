@@ -1,0 +1,130 @@
+"""Prepared examples on disk: flat arrays that are appended to once, and memory-mapped after."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from trainer.data.examples import Example, Tokens
+
+_TRAINED = np.uint32(1 << 31)  # a token and its flag share four bytes
+_TYPES = {
+    "tokens": np.dtype("<u4"),
+    "lengths": np.dtype("<u4"),  # of each sequence
+    "examples": np.dtype(
+        [("file", "<u4"), ("line", "<u8"), ("sequences", "<u4"), ("tokens", "<u8"), ("targets", "<u8"), ("hash", "<u8")]
+    ),
+}
+
+
+class Problem(BaseModel):
+    source: str
+    message: str
+
+
+class Contents(BaseModel):
+    """contents.json: what preparation found. Files are given by their index, since their names are not in the key."""
+
+    counts: dict[str, int]
+    layouts: dict[str, int]
+    notes: dict[str, int]
+    file_notes: list[tuple[int, str]]
+    stops: list[str]
+    problems: list[tuple[int, int, str]]
+    sizes: dict[str, int]
+
+
+def pack(examples: Iterable[tuple[int, int, Example]]) -> dict[str, bytes]:
+    """The bytes to append to each array, for examples given with their file and line."""
+    tokens, lengths, records = [], [], []
+    for file, line, example in examples:
+        packed = b"".join((s.ids.astype("<u4") | s.trained * _TRAINED).tobytes() for s in example)
+        tokens.append(packed)
+        lengths += [len(sequence) for sequence in example]
+        targets = sum(sequence.targets for sequence in example)
+        records.append((file, line, len(example), len(packed) // 4, targets, xxhash.xxh3_64_intdigest(packed)))
+    return {
+        "tokens": b"".join(tokens),
+        "lengths": np.array(lengths, dtype=_TYPES["lengths"]).tobytes(),
+        "examples": np.array(records, dtype=_TYPES["examples"]).tobytes(),
+    }
+
+
+class Writer(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._files = {name: self.enter_context((folder / f"{name}.bin").open("wb")) for name in _TYPES}
+
+    def append(self, packed: dict[str, bytes]) -> None:
+        for name, data in packed.items():
+            self._files[name].write(data)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: file.tell() for name, file in self._files.items()}
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        sizes = Contents.model_validate_json((folder / "contents.json").read_bytes()).sizes
+        return all((folder / f"{name}.bin").stat().st_size == sizes[name] for name in _TYPES)
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    files: list[str]
+
+    def _array(self, name: str) -> NDArray[Any]:
+        path = self.folder / f"{name}.bin"
+        return np.memmap(path, _TYPES[name], mode="r") if path.stat().st_size else np.empty(0, _TYPES[name])
+
+    @cached_property
+    def contents(self) -> Contents:
+        return Contents.model_validate_json((self.folder / "contents.json").read_bytes())
+
+    @cached_property
+    def records(self) -> NDArray[Any]:
+        """For each example: file, line, sequences, tokens, targets and hash."""
+        return self._array("examples")
+
+    @cached_property
+    def lengths(self) -> NDArray[Any]:
+        return self._array("lengths")
+
+    @cached_property
+    def _tokens(self) -> NDArray[Any]:
+        return self._array("tokens")
+
+    @cached_property
+    def _starts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each example's first sequence, and each sequence's first token."""
+        sequences = np.cumsum(self.records["sequences"], dtype=np.int64)
+        return np.append(0, sequences), np.append(0, np.cumsum(self.lengths, dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Example:
+        first_sequence, first_token = self._starts
+        sequences = range(first_sequence[index], first_sequence[index + 1])
+        packed = [np.asarray(self._tokens[first_token[at] : first_token[at + 1]]) for at in sequences]
+        return tuple(Tokens((part & ~_TRAINED).astype(np.int64), part >= _TRAINED) for part in packed)
+
+    def source(self, index: int) -> str:
+        record = self.records[index]
+        return f"{self.files[record['file']]}:{record['line']}"
+
+    @property
+    def problems(self) -> list[Problem]:
+        found = self.contents.problems
+        return [Problem(source=f"{self.files[file]}:{line}", message=message) for file, line, message in found]

@@ -1,0 +1,49 @@
+"""Parse JSON with nothing lost, and within stated limits."""
+
+import json
+from typing import Any
+
+from trainer.errors import RowError
+
+MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_DEPTH = 64
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise RowError(f'the key "{key}" is given twice in one object, so one of its values would be lost')
+            seen.add(key)
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def loads(text: str, what: str = "the row") -> Any:
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise RowError(f"{what} is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from error
+    except RecursionError as error:
+        raise RowError(TOO_DEEP) from error
+    except ValueError as error:  # Python's limit on the digits of an integer
+        raise RowError(f"{what} holds a number of thousands of digits") from error
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        _check_depth(value)
+    return value
+
+
+def _check_depth(value: Any) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [inner for items in members for inner in items if type(inner) in (dict, list)]
+        if not level:
+            return
+    raise RowError(TOO_DEEP)

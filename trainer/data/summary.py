@@ -1,0 +1,143 @@
+"""The figures about a recipe's data that `check` prints and a run records."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+from pydantic import BaseModel
+
+from trainer.data.corpus import Corpus
+from trainer.data.deal import Dealing, deal
+from trainer.data.prepare import PROBLEMS_LISTED, file_notes
+from trainer.data.schedule import Schedule
+from trainer.data.store import Problem
+
+_STEPS_SAMPLED = 8
+
+
+class Summary(BaseModel):
+    """Counts are of the training data, but for those named `eval_` and `problems`."""
+
+    layouts: dict[str, int]
+    rows: int
+    examples: int
+    tokens: int
+    target_tokens: int
+    skipped: int  # bad_rows + overlong_dropped + without_target
+    bad_rows: int
+    overlong_dropped: int
+    without_target: int
+    truncated: int
+    truncated_tokens: int
+    truncated_target_tokens: int
+    duplicates: int
+    rows_with_control_tokens: int
+    longest: int
+    histogram: dict[int, int]  # sequences by the power of two that their length reaches
+    sharing_saves: float = 0.0
+    eval_rows: int | None  # None without a source of its own
+    eval_examples: int
+    eval_bad_rows: int
+    eval_skipped: int
+    eval_truncated: int
+    eval_overlap: int
+    notes: list[str]
+    problems: list[Problem]
+
+
+def summarize(corpus: Corpus, notes: list[str]) -> Summary:
+    train, held_out = corpus.train, corpus.held_out
+    counts = Counter(train.store.contents.counts)
+    held = Counter(corpus.stores[1].contents.counts if len(corpus.stores) > 1 else {})
+    hashes = train.store.records["hash"][np.unique(train.indexes)]
+    lengths = np.asarray(train.store.lengths)
+    buckets, sizes = np.unique(2 ** np.ceil(np.log2(lengths)).astype(np.int64), return_counts=True)
+    notes = list(notes)
+    for store in corpus.stores:
+        notes += file_notes(store) + [f"{rows:,} rows {text}" for text, rows in store.contents.notes.items()]
+    return Summary(
+        layouts=train.store.contents.layouts,
+        rows=counts["rows"],
+        examples=len(train),
+        tokens=int(train.column("tokens").sum()),
+        target_tokens=int(train.column("targets").sum()),
+        skipped=_skipped(counts),
+        bad_rows=counts["bad"],
+        overlong_dropped=counts["overlong_dropped"],
+        without_target=counts["without_target"],
+        truncated=counts["truncated"],
+        truncated_tokens=counts["truncated_tokens"],
+        truncated_target_tokens=counts["truncated_targets"],
+        duplicates=len(hashes) - len(np.unique(hashes)),
+        rows_with_control_tokens=counts["with_control_tokens"],
+        longest=max(int(store.lengths.max(initial=0)) for store in corpus.stores),
+        histogram=dict(zip(buckets.tolist(), sizes.tolist(), strict=True)),
+        eval_rows=held["rows"] if len(corpus.stores) > 1 else None,
+        eval_examples=len(held_out) if held_out is not None else 0,
+        eval_bad_rows=held["bad"],
+        eval_skipped=_skipped(held),
+        eval_truncated=held["truncated"],
+        eval_overlap=int(np.isin(held_out.column("hash"), hashes).sum()) if held_out is not None else 0,
+        notes=list(dict.fromkeys(notes)),
+        problems=[problem for store in corpus.stores for problem in store.problems][:PROBLEMS_LISTED],
+    )
+
+
+def _skipped(counts: Counter[str]) -> int:
+    return counts["bad"] + counts["overlong_dropped"] + counts["without_target"]
+
+
+def sharing_saves(corpus: Corpus, schedule: Schedule, dealing: Dealing) -> float:
+    """The share of tokens that is not computed, over the first steps on one rank."""
+    tokens = computed = 0
+    for step in range(1, min(_STEPS_SAMPLED, schedule.steps_per_epoch) + 1):
+        examples = [corpus.train[position] for position in schedule.positions(step)]
+        tokens += sum(len(sequence) for example in examples for sequence in example)
+        computed += sum(micro.tokens for micro in deal(examples, replace(dealing, ranks=1))[0])
+    return round(1 - computed / tokens, 4) if tokens else 0.0
+
+
+def headline(summary: Summary) -> list[str]:
+    """What every run says about its data: the layout, and all that was left out, cut or is odd."""
+    s = summary
+    several = len(s.layouts) > 1
+    layouts = ", ".join(f"{name} ({rows:,} rows)" if several else name for name, rows in s.layouts.items()) or "none"
+    held_out = f"{s.eval_examples:,} held out" if s.eval_examples else "none held out (see data.eval_fraction)"
+    findings = [
+        (s.bad_rows, "rows are bad and left out"),
+        (s.overlong_dropped, "rows are over the length limit and left out"),
+        (s.without_target, "rows have no token to train on and are left out"),
+        (
+            s.truncated,
+            f"rows are truncated, losing {s.truncated_tokens:,} tokens ({s.truncated_target_tokens:,} trained)",
+        ),
+        (s.duplicates, "examples repeat an earlier one"),
+        (s.rows_with_control_tokens, "rows hold text that spells a control token, and it is trained as that token"),
+        (s.eval_skipped, "held-out rows are left out"),
+        (s.eval_truncated, "held-out rows are truncated"),
+        (s.eval_overlap, "held-out examples are also in the training data"),
+    ]
+    return [
+        f"Data: {s.examples:,} examples, {held_out}; {s.tokens:,} tokens, {s.target_tokens:,} trained. Layout: {layouts}",
+        *(f"  {count:,} {text}" for count, text in findings if count),
+        *(f"  {note}" for note in s.notes),
+    ]
+
+
+def objection(summary: Summary, on_bad_row: str) -> str | None:
+    """Why this data cannot be trained on, if so."""
+    bad = summary.bad_rows + summary.eval_bad_rows
+    if bad and (on_bad_row == "error" or not summary.examples):
+        more = f"... and {bad - len(summary.problems):,} more\n" if bad > len(summary.problems) else ""
+        advice = ", or set data.on_bad_row=skip" if summary.examples else ""
+        return f"{listed(summary.problems)}\n{more}Fix the {'row' if bad == 1 else f'{bad:,} rows'}{advice}."
+    if not summary.examples:
+        advice = "Raise data.max_length, or see data.train_on." if summary.rows else "The files hold no rows."
+        return f"data.train: no example is left to train on. {advice}"
+    if summary.eval_examples == 0 and summary.eval_rows is not None:
+        return "data.eval: no example is left to evaluate on. Raise data.max_length, or set data.eval=null."
+    return None
+
+
+def listed(problems: list[Problem]) -> str:
+    return "\n".join(f"{problem.source}: {problem.message}." for problem in problems)

@@ -1,0 +1,45 @@
+"""This rank's part of a step, laid out and ready for the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer.data.deal import Dealing, deal
+from trainer.data.examples import Example, Tokens
+from trainer.model.scorer import Batch
+from trainer.objectives.base import Objective
+
+
+@dataclass(frozen=True)
+class Work:
+    batches: list[Batch]
+    rounds: int  # the most micro-batches that any rank has
+    counts: dict[str, int]  # over all ranks, as are the two below
+    tokens: int
+    computed_tokens: int
+
+
+@dataclass(frozen=True)
+class Batcher:
+    dealing: Dealing
+    objective: Objective
+    rank: int
+
+    def _batch(self, sequences: Sequence[Tokens]) -> Batch:
+        return Batch(sequences, self.dealing.packs, self.dealing.share, self.objective.score_all(sequences))
+
+    def work(self, examples: Sequence[Example]) -> Work:
+        dealt = deal(examples, self.dealing)
+        return Work(
+            batches=[self._batch(micro.sequences) for micro in dealt[self.rank]],
+            rounds=max(map(len, dealt)),
+            counts=self.objective.counts(examples),
+            tokens=sum(len(sequence) for example in examples for sequence in example),
+            computed_tokens=sum(micro.tokens for micros in dealt for micro in micros),
+        )
+
+    def idle(self) -> Batch:
+        """The least that passes through every layer, for a rank that must keep step with the others. It weighs zero."""
+        sequence = Tokens(np.arange(1, 9), np.arange(8) > 0)
+        return self._batch([sequence] * (2 if self.dealing.paired else 1))

@@ -1,0 +1,51 @@
+"""Everything that the checks before a run have settled. Ranks get this, and decide nothing again."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from trainer.data.corpus import Corpus, Prepared, open_corpus
+from trainer.data.deal import Dealing
+from trainer.data.summary import Summary
+from trainer.model.source import ModelSource
+from trainer.plan.machine import Machine
+from trainer.plan.memory import Choices, Sizes
+from trainer.recipe.schema import Recipe
+
+
+class Job(BaseModel):
+    recipe: Recipe
+    source: ModelSource
+    sizes: Sizes
+    packs: bool
+    train: Prepared
+    held_out: Prepared | None
+    summary: Summary
+    chat_template: str | dict[str, str] | None
+    stop_tokens: list[str]
+    machine: Machine
+    ranks: int
+    choices: Choices
+    zero_config: dict[str, Any] | None  # the user's own
+
+    @property
+    def run(self) -> Path:
+        return Path(self.recipe.output.dir).expanduser()
+
+    def corpus(self) -> Corpus:
+        return open_corpus(self.recipe, self.train, self.held_out)
+
+    def dealing(self) -> Dealing:
+        return dealing_for(self.recipe, self.sizes, self.packs, self.choices, self.ranks)
+
+
+def dealing_for(recipe: Recipe, sizes: Sizes, packs: bool, choices: Choices, ranks: int) -> Dealing:
+    return Dealing(
+        ranks=ranks,
+        budget=choices.micro_batch_tokens,
+        share=recipe.execution.share_prefixes and packs,
+        packs=packs,
+        paired=recipe.trains_on_pairs,
+        crossover=sizes.crossover,
+    )

@@ -1,0 +1,77 @@
+"""The module that a strategy wraps: a micro-batch goes in, and its share of the step's loss comes out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.console import say
+from trainer.engine.job import Job
+from trainer.engine.world import World
+from trainer.model import adapters, load
+from trainer.model.attention import choose_kernel
+from trainer.model.kernels import KERNELS
+from trainer.model.scorer import Batch, Scorer
+from trainer.objectives import objective_for
+from trainer.objectives.base import Figure, Objective
+from trainer.plan.memory import SHARDS_WEIGHTS
+
+
+class Learner(nn.Module):
+    def __init__(self, scorer: Scorer, objective: Objective, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.scorer, self.objective, self.compute_dtype, self.device = scorer, objective, dtype, device
+        self.figures = dict(objective.figures)
+        if scorer.balancing_weight:
+            self.figures["balancing_loss"] = Figure("target_tokens", scorer.balancing_weight)
+        self.peft_config: Any = None
+
+    @property
+    def model(self) -> Any:
+        return self.scorer.model
+
+    def forward(self, batch: Batch, counts: dict[str, int]) -> tuple[Tensor, Tensor]:
+        """The loss, and a detached value for each of `figures`. Added up over a step, they are its means."""
+        mixed = self.compute_dtype != torch.float32
+        # Autocast's cache would keep a copy of each weight that ZeRO-3 and FSDP have just let go of.
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+            sums, balancing = self.objective.sums(self.scorer, batch, self.device)
+        if "balancing_loss" in self.figures:
+            share = int(batch.target_trained.sum())
+            sums["balancing_loss"] = torch.zeros((), device=self.device) if balancing is None else balancing * share
+        means = {name: sums[name].float() / counts[figure.per] for name, figure in self.figures.items()}
+        loss = torch.stack(
+            [means[name] * figure.weight for name, figure in self.figures.items() if figure.weight]
+        ).sum()
+        return loss, torch.stack(list(means.values())).detach()
+
+
+def build_learner(job: Job, world: World) -> Learner:
+    """Where weights are sharded, only the first rank loads them, on the host; the strategy then hands them out."""
+    recipe, dtype = job.recipe, load.DTYPES[job.choices.dtype]
+    stored = torch.float32 if recipe.adapter.type == "none" else dtype
+    sharded = job.choices.strategy in SHARDS_WEIGHTS
+    if recipe.model.quantization == "nf4":
+        from trainer.model.quantize import load_quantized
+
+        model = load_quantized(job.source, stored, recipe.adapter, world.device)
+    elif sharded and not world.leads:
+        model = load.empty_model(job.source.config(), stored, job.source.trust_remote_code)
+    else:
+        model = load.load_model(job.source, stored, device=None if sharded else world.device)
+    peft_config = adapters.adapt(model, recipe.adapter, recipe.training.seed)
+
+    kernel = "sdpa"
+    if job.packs:
+        kernel, refusals = choose_kernel(
+            recipe.execution.attention, model.config.get_text_config(), world.device, dtype
+        )
+        say(f"Attention: {kernel}" + "".join(f"\n  not {refusal}" for refusal in refusals))
+    if job.choices.recompute and not model.supports_gradient_checkpointing:
+        say(f"{type(model).__name__} cannot recompute its activations, so it keeps them.")
+    elif job.choices.recompute:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # only the reentrant kind needs that
+    learner = Learner(Scorer(model, KERNELS[kernel]), objective_for(recipe.objective), dtype, world.device)
+    learner.peft_config = peft_config
+    return learner

@@ -1,0 +1,250 @@
+"""The step loop: restore, then step, evaluate and save until the end, or until all ranks agree to stop."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from typing import NoReturn
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from transformers import get_scheduler
+
+from trainer.console import say
+from trainer.data.schedule import Schedule
+from trainer.engine import state
+from trainer.engine.batches import Batcher, Work
+from trainer.engine.final import save_final
+from trainer.engine.job import Job
+from trainer.engine.learner import build_learner
+from trainer.engine.progress import Display, closing_words
+from trainer.engine.strategies import apply_strategy
+from trainer.engine.world import SLOW_SECONDS, World
+from trainer.errors import AgreedError, StoppedError, TrainerError
+from trainer.launch.watch import Watch
+from trainer.model.scorer import Batch
+from trainer.run import checkpoints, metrics
+from trainer.run.directory import disk_message
+from trainer.run.manifest import require_manifest
+from trainer.run.trackers import Trackers
+
+
+class Loop:
+    def __init__(self, job: Job, world: World, watch: Watch) -> None:
+        self.job, self.world, self.watch, self.run = job, world, watch, job.run
+        self.corpus = job.corpus()
+        self.schedule = Schedule.of(job.recipe, len(self.corpus.train))
+        self._learning_rate_factor = _learning_rate_factor(job, self.schedule)
+        with self._slow("loading"):
+            self._restore()
+
+    def _restore(self) -> None:
+        job, world = self.job, self.world
+        found = 0, False
+        if world.leads:
+            with self._writing():
+                step = checkpoints.newest_good_step(self.run)
+                metrics.rewind(self.run, step)
+            found = step, any(line["step"] == step for line in metrics.evaluations(metrics.read_metrics(self.run)))
+        self.step, self._evaluated = world.from_leader(found)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        checkpoint = checkpoints.folder(self.run, self.step)
+
+        self.learner = build_learner(job, world)
+        if self.step:
+            say(f"Resuming from {checkpoint}")
+            state.restore_weights(self.learner, checkpoint)
+        self.strategy = apply_strategy(self.learner, job, world)
+        self.batcher = Batcher(job.dealing(), self.learner.objective, world.rank)
+        self.learner.train()
+        if self.step:
+            # An update that changes nothing, so that every strategy has optimizer state to restore into.
+            self._forward(self.batcher.idle(), {figure.per: 1 for figure in self.learner.figures.values()}, weight=0.0)
+            self.strategy.update(learning_rate=0.0)
+            state.restore_moments(self.strategy, checkpoint, self.step)
+
+    def train(self) -> str:
+        """Returns the closing words, on the first rank."""
+        job, steps, output = self.job, self.schedule.steps, self.job.recipe.output
+        say(
+            f"Training: {steps:,} steps of {self.schedule.batch_size} examples on {self.world.size} rank(s); "
+            f"{self.strategy.name}, {job.choices.dtype}, {self.world.device.type}, micro-batches of "
+            f"{job.choices.micro_batch_tokens:,} tokens{', recompute' * job.choices.recompute}"
+        )
+        self.watch.defer_signals()
+        timeout = job.recipe.execution.timeout_seconds if self.world.size > 1 else None
+        with self._reporting(), self.watch.expecting_progress("training", timeout), ThreadPoolExecutor(1) as ahead:
+            if not self._evaluated and (self.step == 0 or self._due(output.eval_every)):
+                self.evaluate()
+            upcoming = ahead.submit(self._work, self.step + 1)
+            while self.step < steps:
+                began = time.perf_counter()
+                work, upcoming = upcoming.result(), ahead.submit(self._work, self.step + 2)
+                self._log(self.take_step(work) | {"seconds": time.perf_counter() - began})
+                if self._due(output.save_every) or self._save_is_overdue():
+                    self.save()
+                if self._due(output.eval_every):
+                    self.evaluate()
+            with self._slow("saving the result"), self._writing():
+                save_final(self.strategy, job, self.step, self.watch.progress)
+                self.world.total([0])
+        return (
+            closing_words(self.run, require_manifest(self.run), metrics.read_metrics(self.run))
+            if self.world.leads
+            else ""
+        )
+
+    def _work(self, step: int) -> Work:
+        return self.batcher.work([self.corpus.train[position] for position in self.schedule.positions(step)])
+
+    def take_step(self, work: Work) -> metrics.Line:
+        step = self.step + 1
+        # Dropout depends on the step alone, so a checkpoint needs no generator's state.
+        torch.manual_seed(
+            int(np.random.SeedSequence([self.job.recipe.training.seed, step, self.world.rank]).generate_state(1)[0])
+        )
+        figures = self._pass(work, work.counts)
+        if not math.isfinite(figures["loss"]):
+            self._refuse_step(step, f"the loss is {figures['loss']}")
+        learning_rate = self.job.recipe.training.learning_rate * self._learning_rate_factor(step - 1)
+        grad_norm = self.strategy.update(learning_rate)
+        if not math.isfinite(grad_norm):
+            self._refuse_step(step, "the gradient is not finite")
+        self.step = step
+        return {"step": step, **figures, "grad_norm": grad_norm, "learning_rate": learning_rate} | {
+            "examples": work.counts["examples"],
+            "tokens": work.tokens,
+            "computed_tokens": work.computed_tokens,
+            "target_tokens": work.counts["target_tokens"],
+            "world_size": self.world.size,
+            "strategy": self.strategy.name,
+        }
+
+    def _pass(self, work: Work, counts: dict[str, int]) -> dict[str, float]:
+        """Run this rank's micro-batches, and add up the figures of all ranks. A signal ends the run at a boundary."""
+        figures, lockstep = self.learner.figures, self.strategy.lockstep
+        sums = torch.zeros(len(figures), dtype=torch.float64, device=self.world.device)
+        rounds = work.rounds if lockstep else max(len(work.batches), 1)
+        gave_up = 0
+        for index in range(rounds):
+            # Ranks that meet in every round must stop in the same one. The others must not wait for each other.
+            if self.world.largest(self.watch.signal) if lockstep else self.world.stop_wanted(self.watch.signal):
+                gave_up = 1
+                break
+            if index < len(work.batches):
+                sums += self._forward(work.batches[index], counts, weight=1.0)
+            else:
+                self._forward(self.batcher.idle(), counts, weight=0.0)
+            self.watch.progress()
+        *totals, gave_up_anywhere = self.world.total([*sums.tolist(), gave_up])
+        if gave_up_anywhere:
+            self._stop()
+        values = dict(zip(figures, totals, strict=True))
+        loss = sum(values[name] * figure.weight for name, figure in figures.items() if figure.weight)
+        return {"loss": loss} | (values if len(values) > 1 else {})
+
+    def _forward(self, batch: Batch, counts: dict[str, int], weight: float) -> torch.Tensor:
+        loss, figures = self.strategy.module(batch, counts)
+        if self.learner.training:
+            self.strategy.backward(loss * weight)
+        return figures
+
+    @torch.no_grad()
+    def evaluate(self) -> None:
+        held_out = self.corpus.held_out
+        if held_out is None:
+            return
+        size = max(self.schedule.batch_size, 16 * self.world.size)
+        parts = [range(start, min(start + size, len(held_out))) for start in range(0, len(held_out), size)]
+        counts: Counter[str] = Counter()
+        for part in parts:
+            counts.update(self.learner.objective.counts([held_out[position] for position in part]))
+        totals: Counter[str] = Counter()
+        self.strategy.module.eval()
+        for part in parts:
+            totals.update(self._pass(self.batcher.work([held_out[position] for position in part]), counts))
+        self.strategy.module.train()
+        if not math.isfinite(totals["loss"]):
+            raise AgreedError(f"The held-out loss after step {self.step} is {totals['loss']}.\n{_AFTER_NON_FINITE}")
+        self._log(
+            {"step": self.step} | {f"eval_{name}": value for name, value in totals.items() if name != "balancing_loss"}
+        )
+
+    def save(self) -> None:
+        if self.step > self._saved_step:
+            with self._slow("saving"), self._writing():
+                state.save_checkpoint(
+                    self.strategy, self.run, self.step, self.job.recipe.output.keep, self.watch.progress
+                )
+                self.world.total([0])  # no rank goes on, or leaves, before the checkpoint is whole
+            self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _due(self, interval: float | str | None) -> bool:
+        every = self.schedule.in_steps(interval)
+        return self.step == self.schedule.steps or (every > 0 and self.step % every == 0)
+
+    def _save_is_overdue(self) -> bool:
+        minutes = self.job.recipe.output.save_minutes
+        return minutes is not None and bool(self.world.largest(time.monotonic() - self._saved_at >= 60 * minutes))
+
+    def _stop(self) -> NoReturn:
+        number = self.world.largest(self.watch.signal)
+        self.save()
+        saved = (
+            f"Step {self.step} is saved in {checkpoints.folder(self.run, self.step)}"
+            if self.step
+            else "No step was completed"
+        )
+        raise StoppedError(number, f"{saved}; the same command resumes.")
+
+    def _refuse_step(self, step: int, cause: str) -> NoReturn:
+        rows = ", ".join(self.corpus.train.source(position) for position in sorted(self.schedule.positions(step)))
+        raise AgreedError(f"Step {step}: {cause}, so the step was not taken. Its rows are {rows}.\n{_AFTER_NON_FINITE}")
+
+    def _log(self, line: metrics.Line) -> None:
+        if self.world.leads:
+            with self._writing():
+                metrics.append(self.run, line)
+            self._display.show(line)
+            if "eval_loss" in line or self._due(self.job.recipe.output.log_every):
+                self._trackers.log(line)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        if not self.world.leads:
+            yield
+            return
+        self._trackers = Trackers(self.run, require_manifest(self.run), self.step)
+        self._display = Display(self.schedule.steps, self.step, self.job.recipe.output.log_every)
+        try:
+            yield
+        finally:
+            self._display.close()
+            self._trackers.finish(patient=self.step == self.schedule.steps)
+
+    def _slow(self, doing: str) -> AbstractContextManager[None]:
+        limit = max(SLOW_SECONDS, self.job.recipe.execution.timeout_seconds)
+        return self.watch.expecting_progress(doing, limit if self.world.size > 1 else None)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise TrainerError(disk_message(error, self.run)) from error
+
+
+_AFTER_NON_FINITE = (
+    "The checkpoints so far are whole. Look at the data, or lower training.learning_rate, in a new output.dir."
+)
+
+
+def _learning_rate_factor(job: Job, schedule: Schedule) -> Callable[[int], float]:
+    """transformers' schedule, as a function of the steps already taken."""
+    training = job.recipe.training
+    name = "constant_with_warmup" if training.schedule == "constant" else training.schedule
+    unused = torch.optim.SGD([torch.zeros(1)])
+    return get_scheduler(name, unused, schedule.in_steps(training.warmup), schedule.steps).lr_lambdas[0]

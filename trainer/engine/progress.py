@@ -1,0 +1,58 @@
+"""What the user sees of a run: a live bar on a terminal, plain lines in a log, and the closing words."""
+
+import shlex
+import sys
+from collections import deque
+from datetime import timedelta
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from trainer.console import say, terminal
+from trainer.run.manifest import Manifest
+from trainer.run.metrics import Line, evaluations
+
+
+class Display:
+    def __init__(self, steps: int, done: int, log_every: int) -> None:
+        self._steps, self._log_every = steps, log_every
+        self._recent: deque[Line] = deque(maxlen=20)
+        columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(bar_width=24), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=terminal(), disable=not sys.stderr.isatty())
+        self._task = self._bar.add_task("", total=steps, completed=done)
+        if not self._bar.disable:
+            self._bar.start()
+
+    def show(self, line: Line) -> None:
+        step = line["step"]
+        if "eval_loss" in line:
+            accuracy = f", reward accuracy {line['eval_reward_accuracy']:.1%}" if "eval_reward_accuracy" in line else ""
+            say(f"step {step}: held-out loss {line['eval_loss']:.4f}{accuracy}")
+            return
+        self._recent.append(line)
+        seconds = sum(recent["seconds"] for recent in self._recent)
+        left = timedelta(seconds=round(seconds / len(self._recent) * (self._steps - step)))
+        speed = sum(recent["tokens"] for recent in self._recent) / seconds
+        status = f"loss {line['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=status)
+        if self._bar.disable and (step % self._log_every == 0 or step in (1, self._steps)):
+            say(f"step {step}/{self._steps} [{'#' * (20 * step // self._steps):.<20}] {status}")
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+def closing_words(run: Path, manifest: Manifest, lines: list[Line]) -> str:
+    held_out = evaluations(lines)
+    words = [f"Finished {manifest.steps:,} steps" + (" of a smoke run, on random weights." if manifest.smoke else ".")]
+    if held_out:
+        words.append(f"Held-out loss: {held_out[0]['eval_loss']:.4f} before, {held_out[-1]['eval_loss']:.4f} after")
+    words.append(f"{'Model' if manifest.recipe.adapter.type == 'none' else 'Adapter'}: {run / 'final'}")
+    suggestions = {
+        f"cat {shlex.quote(str(run / 'final' / 'README.md'))}": "how to load it",
+        "trainer init my-recipe.yaml": "a recipe for your own data",
+        "trainer check my-recipe.yaml": "look for faults before training on it",
+    }
+    width = max(map(len, suggestions))
+    return "\n".join([*words, "Try next:", *(f"  {command:<{width}}  # {why}" for command, why in suggestions.items())])

@@ -1,0 +1,54 @@
+"""One rank's whole life, with every way that it can end turned into an outcome."""
+
+import re
+import traceback
+
+from trainer import errors
+from trainer.console import is_first_rank
+from trainer.engine.job import Job
+from trainer.launch.outcome import Outcome
+from trainer.launch.watch import Watch
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc", re.IGNORECASE)
+_LOST_PEER = re.compile(r"gloo|nccl|connection (reset|closed)|broken pipe|timed out", re.IGNORECASE)
+
+
+def run_rank(job: Job, watch: Watch) -> Outcome:
+    try:
+        from trainer.engine.loop import Loop
+        from trainer.engine.world import World
+
+        with World.join(job, watch) as world:
+            return Outcome(code=errors.FINISHED, message=Loop(job, world, watch).train())
+    except errors.AgreedError as error:
+        return Outcome(code=error.exit_code, message=str(error) if is_first_rank() or watch.mailbox else "")
+    except errors.TrainerError as error:
+        return Outcome(code=error.exit_code, message=str(error))
+    except Exception as error:
+        return explain(error, job)
+
+
+def explain(error: Exception, job: Job) -> Outcome:
+    first_line = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        choices = job.choices
+        ways = [
+            f"lower execution.micro_batch_tokens (now {choices.micro_batch_tokens:,})",
+            *(["set execution.recompute=true"] if not choices.recompute else []),
+            *(
+                ["set execution.strategy=zero3"]
+                if job.ranks > 1 and choices.strategy in ("ddp", "zero1", "zero2")
+                else []
+            ),
+        ]
+        message = (
+            f"Out of memory: {first_line}\nThese leave the result as it is, and the run resumes: {'; '.join(ways)}.\n"
+            f"An example is never split, so past that, lower data.max_length (the longest has {job.summary.longest:,} tokens)."
+        )
+        return Outcome(code=errors.FAILED, message=message)
+    from_torch_distributed = any(kind.__name__ == "DistError" for kind in type(error).__mro__)
+    if job.ranks > 1 and (
+        from_torch_distributed or (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)))
+    ):
+        return Outcome(code=errors.RETRYABLE, message=f"Another rank was lost: {first_line}\nThe same command resumes.")
+    return Outcome(code=errors.FAILED, message="".join(traceback.format_exception(error)).rstrip())

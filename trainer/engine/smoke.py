@@ -1,0 +1,45 @@
+"""Turn a recipe into its smoke run: a few steps on a miniature of its architecture, with bundled data."""
+
+from collections.abc import Sequence
+
+from trainer.errors import UnfitError
+from trainer.families import FAMILIES, KNOWN_MODELS
+from trainer.model.source import MINIATURE_PREFIX, find_model
+from trainer.recipe.load import Layer, build, file_layers, override_layers
+from trainer.recipe.schema import Model, Recipe
+
+
+def default_smoke_dir(recipe: Recipe) -> str:
+    return f"runs/{recipe.name}-smoke"
+
+
+def smoke_recipe(name: str, overrides: Sequence[str]) -> Recipe:
+    """The overrides apply on top, but for the model, which they only pick the miniature of, and the Hub."""
+    files, top = file_layers(name), override_layers(overrides)
+    real = build([*files, *top])
+    sample = "preferences" if real.trains_on_pairs else "tool-calls"
+    if any(layer.source == "ornith-35b-lora" for layer in files) and not real.trains_on_pairs:
+        sample = "summaries"
+    data = {"train": f"sample:{sample}", "eval": f"sample:{sample}-held-out", "eval_split": None, "columns": {}}
+    values = {
+        "data": data | {"max_length": 1024},
+        "training": {"max_steps": 4, "batch_size": 4, "batch_size_per_rank": None, "warmup": 0},
+        "output": {"dir": default_smoke_dir(real), "log_every": 1, "trackers": []},
+    }
+    recipe = build([*files, Layer("--smoke", values, built_in=True), *top])
+    return recipe.changed("model", name=_miniature_of(real.model), revision=None).changed("output", hub_repo=None)
+
+
+def _miniature_of(model: Model) -> str:
+    if model.name.startswith(MINIATURE_PREFIX):
+        return model.name
+    if known := KNOWN_MODELS.get(model.name):
+        return MINIATURE_PREFIX + "/".join(filter(None, [known.family, known.template]))
+    model_type = find_model(model).config().model_type
+    for name, family in FAMILIES.items():
+        if model_type in family.model_types:
+            return MINIATURE_PREFIX + name
+    raise UnfitError(
+        f"--smoke has miniatures of {', '.join(FAMILIES)}, and none of {model_type}.\n"
+        "For a short try on the model itself, add training.max_steps=3."
+    )

@@ -1,0 +1,95 @@
+"""Save and restore trained weights and Adam's moments by parameter name, so that any strategy can read them.
+
+One tensor is whole at a time, and at most one file's worth is held, so no process gathers a model's state.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from trainer import files
+from trainer.engine.learner import Learner
+from trainer.engine.strategies.base import MOMENTS, Strategy
+from trainer.errors import TrainerError, UnfitError
+from trainer.model.adapters import trained_parameters
+from trainer.run import checkpoints, metrics
+
+FILE_BYTES = 2**30
+
+
+def _tensors(strategy: Strategy) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in strategy.parameters.items():
+        yield f"weight/{name}", strategy.value(parameter)
+        for key in MOMENTS:
+            yield f"{key}/{name}", strategy.moment(parameter, key)
+
+
+def require_finite(name: str, tensor: Tensor, step: int) -> None:
+    if not torch.isfinite(tensor).all():
+        raise TrainerError(
+            f"After step {step}, {name} is not finite, so nothing was saved. Earlier checkpoints are whole.\n"
+            "Lower training.learning_rate, in a new output.dir."
+        )
+
+
+def save_checkpoint(strategy: Strategy, run: Path, step: int, keep: int | None, progress: Callable[[], None]) -> None:
+    if not strategy.world.leads:
+        for _ in _tensors(strategy):
+            progress()
+        return
+    files.sync(run / metrics.NAME)  # a checkpoint must never be ahead of its metrics
+    with files.whole_folder(checkpoints.folder(run, step)) as folder:
+        held: dict[str, Tensor] = {}
+        held_bytes = 0
+
+        def write() -> None:
+            save_file(held, folder / f"tensors-{len(list(folder.iterdir())):05}.safetensors")
+            held.clear()
+
+        for name, tensor in _tensors(strategy):
+            require_finite(name, tensor, step)
+            if held and held_bytes + tensor.nbytes > FILE_BYTES:
+                write()
+                held_bytes = 0
+            held[name], held_bytes = tensor.to("cpu", copy=True).contiguous(), held_bytes + tensor.nbytes
+            progress()
+        write()
+        checkpoints.seal(folder, step)
+    checkpoints.prune(run, keep)
+
+
+def _stored(checkpoint: Path, kinds: tuple[str, ...]) -> Iterator[tuple[str, str, Tensor]]:
+    if not checkpoint.is_dir():
+        raise UnfitError(f"{checkpoint} is not on this node. All nodes must share output.dir.")
+    for file_name in checkpoints.read_state(checkpoint).checksums:
+        with safe_open(checkpoint / file_name, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                kind, _, name = key.partition("/")
+                if kind in kinds:
+                    yield kind, name, file.get_tensor(key)
+
+
+@torch.no_grad()
+def restore_weights(learner: Learner, checkpoint: Path) -> None:
+    """Before the strategy is applied, so that its master copies start from these."""
+    parameters = trained_parameters(learner.model)
+    for _, name, tensor in _stored(checkpoint, ("weight",)):
+        parameter = parameters.pop(name, None)
+        if parameter is None or parameter.shape != tensor.shape:
+            raise UnfitError(f"{checkpoint} holds {name}, which does not fit this model. It is another run's.")
+        if not parameter.is_meta:
+            parameter.copy_(tensor)
+    if parameters:
+        raise UnfitError(f"{checkpoint} lacks {next(iter(parameters))}. It is another run's.")
+
+
+@torch.no_grad()
+def restore_moments(strategy: Strategy, checkpoint: Path, step: int) -> None:
+    parameters = strategy.parameters
+    for kind, name, tensor in _stored(checkpoint, MOMENTS):
+        strategy.set_moment(parameters[name], kind, tensor)
+    strategy.set_step_count(step)

@@ -1,0 +1,104 @@
+"""What the step loop asks of a strategy, and the parts that several have in common."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainer.engine.job import Job
+from trainer.engine.learner import Learner
+from trainer.engine.world import World
+from trainer.model.adapters import trained_parameters
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Strategy(ABC):
+    """Every method that touches a parameter is collective: all ranks call it, in the same order."""
+
+    name: str
+    lockstep: bool  # whether ranks meet in every micro-batch, and so must all run the same number
+    module: Any  # the learner as wrapped; call it for the forward pass
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, learner: Learner, job: Job, world: World) -> None:
+        self.learner, self.world, self.training = learner, world, job.recipe.training
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return trained_parameters(self.learner.model)
+
+    def new_optimizer(self) -> torch.optim.Optimizer:
+        """Biases, norms and DoRA's magnitudes are not decayed."""
+        groups: dict[float, list[nn.Parameter]] = {}
+        for parameter in self.parameters.values():
+            is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+            groups.setdefault(self.training.weight_decay if is_matrix else 0.0, []).append(parameter)
+        return torch.optim.AdamW(
+            [{"params": group, "weight_decay": decay} for decay, group in groups.items()], fused=True
+        )
+
+    @abstractmethod
+    def backward(self, loss: Tensor) -> None:
+        """Gradients add up over micro-batches and over ranks."""
+
+    def update(self, learning_rate: float) -> float:
+        """Clip and step, unless the gradient is not finite. Returns its norm before clipping."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        return self._update()
+
+    @abstractmethod
+    def _update(self) -> float: ...
+
+    def _clip_and_step(self) -> float:
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        norm = float(whole(nn.utils.clip_grad_norm_(parameters, self.training.max_grad_norm or math.inf)))
+        if math.isfinite(norm):
+            self.optimizer.step()
+        return norm
+
+    def value(self, parameter: nn.Parameter) -> Tensor:
+        """A parameter whole, trained or not."""
+        return whole(parameter.detach())
+
+    def moment(self, parameter: nn.Parameter, key: str) -> Tensor:
+        return whole(self.optimizer.state[parameter][key])
+
+    @abstractmethod
+    def set_moment(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+        """After one update, which makes the optimizer's state exist."""
+
+    def set_step_count(self, step: int) -> None:
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(step)
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def match_leader(learner: Learner, world: World) -> None:
+    """Give ranks that built the model on the meta device the first rank's buffers, and room for its parameters.
+
+    That room is untouched host memory, which takes none until the strategy fills and shards it piece by piece.
+    """
+    tensors = dict(learner.named_parameters()) | dict(learner.named_buffers())
+    for name, dtype in world.from_leader({name: tensor.dtype for name, tensor in tensors.items()}).items():
+        tensor = tensors[name]
+        if tensor.is_meta:
+            empty = torch.empty(tensor.shape, dtype=dtype)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty)
+    for buffer in learner.buffers():
+        receive(buffer, world)
+
+
+def receive(tensor: Tensor, world: World) -> None:
+    """Move a tensor to this rank's device, with the first rank's values."""
+    tensor.data = tensor.data.to(world.device).contiguous()
+    dist.broadcast(tensor.data, src=0)

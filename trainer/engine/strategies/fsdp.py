@@ -1,0 +1,52 @@
+"""FSDP2: each layer's weights, gradients and optimizer state are sharded."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from trainer.engine.job import Job
+from trainer.engine.learner import Learner
+from trainer.engine.strategies.base import Strategy, match_leader, receive
+from trainer.engine.world import World
+from trainer.model.load import blocks
+
+
+class Fsdp(Strategy):
+    name, lockstep = "fsdp", True
+
+    def __init__(self, learner: Learner, job: Job, world: World) -> None:
+        super().__init__(learner, job, world)
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        match_leader(learner, world)
+        # The learner comes last and takes the rest, so the head's weight is whole throughout its forward pass.
+        for module in [*blocks(learner.model), learner]:
+            for parameter in module.parameters():
+                if not isinstance(parameter, DTensor):
+                    receive(parameter, world)
+            fully_shard(module, mesh=mesh)
+        self.module, self.optimizer = learner, self.new_optimizer()
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        self.learner.reshard()  # type: ignore[operator]  # after an evaluation, its own parameters are still gathered
+        return super().parameters
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.world.size).backward()  # FSDP averages over ranks
+
+    def _update(self) -> float:
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:  # unused; it still decays, as under the other strategies
+                    parameter.grad = torch.zeros_like(parameter)
+        norm = self._clip_and_step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def set_moment(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+        state = self.optimizer.state[parameter][key]
+        state.copy_(
+            distribute_tensor(value.to(self.world.device), state.device_mesh, state.placements, src_data_rank=None)
+        )

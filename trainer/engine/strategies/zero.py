@@ -1,0 +1,84 @@
+"""DeepSpeed's ZeRO stages 1 to 3."""
+
+import logging
+import math
+
+import deepspeed
+import torch.distributed as dist
+import torch.nn.functional as F
+from deepspeed import utils as zero_utils
+from torch import Tensor, nn
+
+from trainer.engine.job import Job
+from trainer.engine.learner import Learner
+from trainer.engine.strategies.base import Strategy, match_leader
+from trainer.engine.world import World
+from trainer.engine.zero_config import engine_config
+from trainer.errors import UnfitError
+
+
+def skip_shared_memory_op() -> None:
+    """Our one patch of a library. On a CPU, DeepSpeed compiles this op on first use, and has no setting against it.
+
+    That takes minutes, and a build that is killed leaves a lock on which every later run hangs.
+    """
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+class Zero(Strategy):
+    def __init__(self, learner: Learner, job: Job, world: World) -> None:
+        super().__init__(learner, job, world)
+        skip_shared_memory_op()
+        zero_utils.logger.setLevel(logging.ERROR)
+        config = engine_config(
+            job.choices.strategy, job.zero_config, self.training.max_grad_norm, world.device.type == "cuda"
+        )
+        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        try:
+            deepspeed.DeepSpeedConfig(config)
+        except (ValueError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
+            raise UnfitError(f"execution.deepspeed_config: DeepSpeed refuses it: {error}") from error
+        self._stage = config["zero_optimization"]["stage"]
+        if self._stage == 3:
+            self._shard(config)
+        self.optimizer = self.new_optimizer()
+        self.module = deepspeed.initialize(model=learner, optimizer=self.optimizer, config=config)[0]
+        self.lockstep = self._stage > 1
+        offloads = self._stage == 3 and (self.module.zero_offload_optimizer() or self.module.zero_offload_param())
+        offloads = offloads and getattr(offloads, "device", "none") != "none"
+        self.name = f"zero{int(self.module.zero_optimization_stage())}" + "_offload" * bool(offloads)
+
+    def _shard(self, config: dict[str, object]) -> None:
+        learner = self.learner
+        match_leader(learner, self.world)
+        # Ranks route to different experts, so a block of them is gathered as one.
+        mixtures = {type(module) for module in learner.modules() if "experts" in dict(module.named_children())}
+        if mixtures:
+            zero_utils.set_z3_leaf_modules(learner, list(mixtures))
+        deepspeed.zero.Init(module=learner, config_dict_or_path=config)  # broadcasts and shards one tensor at a time
+        if learner.scorer.family is not None:
+            for parameter in learner.model.get_output_embeddings().parameters():
+                deepspeed.zero.register_external_parameter(learner.scorer.head, parameter)
+
+    def backward(self, loss: Tensor) -> None:
+        self.module.backward(loss * self.world.size, scale_wrt_gas=False)  # ZeRO averages over ranks
+
+    def _update(self) -> float:
+        self.module.step()
+        return math.nan if self.module.optimizer.overflow else float(self.module.get_global_grad_norm())
+
+    def value(self, parameter: nn.Parameter) -> Tensor:
+        with deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
+            return parameter.detach().clone()
+
+    def moment(self, parameter: nn.Parameter, key: str) -> Tensor:
+        return zero_utils.safe_get_full_optimizer_state(parameter, key)
+
+    def set_moment(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+        if self._stage < 3:
+            zero_utils.safe_set_full_optimizer_state(parameter, value, key)
+            return
+        # Its setter for whole tensors fails where the ranks do not divide the size.
+        length = -(-value.numel() // self.world.size)
+        padded = F.pad(value.flatten(), (0, length * self.world.size - value.numel()))
+        zero_utils.safe_set_local_optimizer_state(parameter, padded.view(self.world.size, -1)[self.world.rank], key)

@@ -1,0 +1,196 @@
+"""What is known about each architecture, in one table. A new family is one row."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Miniature:
+    """A random-weight model of the real class, for `--smoke` and for tests."""
+
+    model_type: str
+    text_config: dict[str, Any]
+    template: str
+    special_tokens: tuple[str, ...]
+    bos: str | None
+    eos: str
+    vision_config: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Family:
+    """`layout` is "forest" where tests show that packed examples stay apart, and "single" for one a forward."""
+
+    model_types: tuple[str, ...]
+    attention: tuple[str, ...]
+    mlp: tuple[str, ...]
+    miniature: Miniature
+    layout: Literal["forest", "single"] = "forest"
+    experts: str | None = None  # the module with the routed experts' fused weights
+    routers: tuple[str, ...] = ()  # linear layers that `all-linear` leaves frozen
+
+
+def _within(parent: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"{parent}.{name}" for name in names)
+
+
+_QKVO = _within("self_attn", "q_proj", "k_proj", "v_proj", "o_proj")
+_GATED = ("gate_proj", "up_proj", "down_proj")
+_SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_CHATML = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+
+FAMILIES = {
+    "llama": Family(
+        model_types=("llama",),
+        attention=_QKVO,
+        mlp=_within("mlp", *_GATED),
+        miniature=Miniature(
+            "llama",
+            _SMALL,
+            template="llama3",
+            special_tokens=(
+                *("<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+                *_CHATML,
+            ),
+            bos="<|begin_of_text|>",
+            eos="<|end_of_text|>",
+        ),
+    ),
+    "mistral": Family(
+        model_types=("mistral",),
+        attention=_QKVO,
+        mlp=_within("mlp", *_GATED),
+        miniature=Miniature(
+            "mistral", _SMALL | {"sliding_window": 48}, "mistral", ("<s>", "</s>"), bos="<s>", eos="</s>"
+        ),
+    ),
+    "gemma3": Family(
+        model_types=("gemma3", "gemma3_text"),
+        attention=_QKVO,
+        mlp=_within("mlp", *_GATED),
+        miniature=Miniature(
+            "gemma3",
+            _SMALL
+            | {
+                "head_dim": 16,
+                "query_pre_attn_scalar": 24,
+                "sliding_window": 16,
+                "layer_types": ["sliding_attention", "full_attention"],
+            },
+            template="gemma3",
+            special_tokens=("<pad>", "<eos>", "<bos>", "<start_of_turn>", "<end_of_turn>"),
+            bos="<bos>",
+            eos="<eos>",
+            vision_config={
+                "hidden_size": 32,
+                "intermediate_size": 64,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+                "image_size": 32,
+                "patch_size": 2,
+                "vision_use_head": False,
+            },
+        ),
+    ),
+    "glm4_moe_lite": Family(
+        model_types=("glm4_moe_lite",),
+        attention=_within("self_attn", "q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"),
+        mlp=_within("mlp", *_GATED) + _within("shared_experts", *_GATED),
+        experts="mlp.experts",
+        miniature=Miniature(
+            "glm4_moe_lite",
+            _SMALL
+            | {
+                "num_hidden_layers": 3,
+                "num_key_value_heads": 4,
+                "q_lora_rank": 64,
+                "kv_lora_rank": 64,
+                "qk_nope_head_dim": 24,
+                "qk_rope_head_dim": 8,
+                "v_head_dim": 32,
+                "moe_intermediate_size": 64,
+                "n_routed_experts": 8,
+                "num_experts_per_tok": 2,
+            },
+            template="glm4_7",
+            special_tokens=(
+                *("<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
+            ),
+            bos=None,
+            eos="<|endoftext|>",
+        ),
+    ),
+    "qwen3_5_moe": Family(
+        model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
+        attention=_QKVO + _within("linear_attn", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"),
+        mlp=_within("shared_expert", *_GATED),
+        experts="mlp.experts",
+        routers=("mlp.shared_expert_gate",),
+        layout="single",  # linear attention and its convolution carry state along the sequence
+        miniature=Miniature(
+            "qwen3_5_moe",
+            {key: value for key, value in _SMALL.items() if key != "intermediate_size"}
+            | {
+                "head_dim": 32,
+                "layer_types": ["linear_attention", "full_attention"],
+                "linear_key_head_dim": 16,
+                "linear_value_head_dim": 16,
+                "linear_num_key_heads": 2,
+                "linear_num_value_heads": 4,
+                "moe_intermediate_size": 64,
+                "shared_expert_intermediate_size": 64,
+                "num_experts": 8,
+                "num_experts_per_tok": 2,
+                "rope_parameters": {
+                    "rope_type": "default",
+                    "rope_theta": 10000.0,
+                    "partial_rotary_factor": 0.25,
+                    "mrope_interleaved": True,
+                    "mrope_section": [2, 1, 1],
+                },
+            },
+            template="qwen3_5_think",
+            special_tokens=_CHATML,
+            bos=None,
+            eos="<|im_end|>",
+            vision_config={
+                "depth": 1,
+                "hidden_size": 32,
+                "intermediate_size": 64,
+                "num_heads": 2,
+                "out_hidden_size": 64,
+                "patch_size": 2,
+                "num_position_embeddings": 16,
+            },
+        ),
+    ),
+}
+
+
+def family_of(model_type: str) -> Family | None:
+    return next((family for family in FAMILIES.values() if model_type in family.model_types), None)
+
+
+@dataclass(frozen=True)
+class KnownModel:
+    """What must be known without a network: which miniature stands in for it, and whether a machine can hold it."""
+
+    family: str
+    parameters: int
+    template: str | None = None  # where it is not the family's
+
+
+KNOWN_MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": KnownModel("llama", 134_515_008, template="smollm2"),
+    "zai-org/GLM-4.7-Flash": KnownModel("glm4_moe_lite", 29_943_390_976),
+    "Tesslate/Synthia-S1-27b": KnownModel("gemma3", 27_432_406_640),
+    "meta-llama/Meta-Llama-3-8B": KnownModel("llama", 8_030_261_248),
+    "ornith-ai/Ornith-1.0-35B": KnownModel("qwen3_5_moe", 35_107_181_936),
+    "mistralai/Mistral-7B-v0.1": KnownModel("mistral", 7_241_732_096),
+}

@@ -1,0 +1,1 @@
+"""Start ranks under torchrun or the deepspeed launcher, and supervise them."""

@@ -1,0 +1,101 @@
+"""A process's view of its own end: the signals that it gets, its supervisor's life, and its own progress."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from trainer import errors
+from trainer.console import complain
+from trainer.launch.outcome import Mailbox, Outcome, is_running
+from trainer.launch.supervisor import STOP_SIGNALS, SUPERVISOR
+
+
+class Watch:
+    """Until `defer_signals`, a signal ends the process at once: there is nothing to save yet."""
+
+    def __init__(self) -> None:
+        self.mailbox = Mailbox.of_this_rank()
+        self.signal = 0
+        self.on_exit: Callable[[int], int] = lambda code: code  # may record the code, and change it
+        self._rank = os.environ.get("RANK", "0")
+        self._deferring, self._exiting = False, threading.RLock()
+        self._limit: float | None = None
+        self._doing, self._progress_at = "", time.monotonic()
+
+    def start(self) -> "Watch":
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._on_signal)
+        if self.mailbox is not None:
+            self.mailbox.register(self._rank)
+            self._start_thread()
+        return self
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.signal = self.signal or number
+        if not self._deferring:
+            self.exit(Outcome(code=128 + number, message=str(errors.StoppedError(number))))
+
+    def defer_signals(self) -> None:
+        self._deferring = True
+
+    @contextmanager
+    def expecting_progress(self, doing: str, within: float | None) -> Iterator[None]:
+        """Inside, the process ends with the retryable code unless `progress` is called every `within` seconds."""
+        outer = self._doing, self._limit
+        self.progress()
+        self._doing, self._limit = doing, within
+        self._start_thread()
+        try:
+            yield
+        finally:
+            self.progress()
+            self._doing, self._limit = outer
+
+    def progress(self) -> None:
+        self._progress_at = time.monotonic()
+
+    def _start_thread(self) -> None:
+        if not hasattr(self, "_thread"):
+            self._thread = threading.Thread(target=self._keep_watch, daemon=True)
+            self._thread.start()
+
+    def _keep_watch(self) -> None:
+        supervisor = self.mailbox.pids().get(SUPERVISOR, 0) if self.mailbox else None
+        while True:
+            before = time.monotonic()
+            time.sleep(0.1)
+            if supervisor is not None and not (supervisor and is_running(supervisor)):
+                os._exit(0)  # the run's lock went with it; 0 keeps the launcher quiet
+            if time.monotonic() - before > 5:  # this process itself was frozen, as on a laptop that slept
+                self.progress()
+            if (limit := self._limit) is not None and time.monotonic() - self._progress_at > limit:
+                message = (
+                    f"Rank {self._rank} made no progress for {limit:g} s while {self._doing}: a rank hangs or is lost.\n"
+                    "The same command resumes. If the work really takes this long, raise execution.timeout_seconds."
+                )
+                self.exit(Outcome(code=errors.RETRYABLE, message=message))
+
+    def exit(self, outcome: Outcome) -> NoReturn:
+        """Without the interpreter's clean-up, which can block on a broken process group or a tracker's thread."""
+        self._exiting.acquire()
+        self._deferring, code = True, outcome.code
+        try:
+            if self.mailbox is not None:
+                self.mailbox.report(self._rank, outcome)
+                code = 0  # the supervisor has the truth; any other code makes the launcher kill ranks that are saving
+            else:
+                code = self.on_exit(code)
+                if outcome.message:
+                    complain(outcome.message)
+        except BaseException as error:
+            code = code or errors.FAILED
+            complain(f"{outcome.message}\nThe run's end could not be recorded: {error}".strip())
+        finally:
+            with suppress(OSError, ValueError, RuntimeError):
+                sys.stdout.flush()
+            os._exit(code)

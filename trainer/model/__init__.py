@@ -1,0 +1,1 @@
+"""The model: loading, adapters, attention over forests, and log-probabilities at targets."""

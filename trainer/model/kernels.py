@@ -1,0 +1,130 @@
+"""Causal attention over segments whose keys may start before their queries, by three interchangeable kernels.
+
+Each takes queries [tokens, heads, size], keys and values [path tokens, kv heads, size], and gives [tokens, heads, size].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MASKED_QUERIES = 1024  # at a time, which bounds the mask's memory
+
+
+@dataclass
+class Segments:
+    query_lengths: list[int]
+    key_lengths: list[int]
+    device: torch.device
+
+    def _boundaries(self, lengths: list[int]) -> Tensor:
+        return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
+
+    @cached_property
+    def query_boundaries(self) -> Tensor:
+        return self._boundaries(self.query_lengths)
+
+    @cached_property
+    def key_boundaries(self) -> Tensor:
+        return self._boundaries(self.key_lengths)
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float | None = None
+    window: int | None = None  # how many keys a query sees, its own included
+    dropout: float = 0.0
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Segments, Options], Tensor]
+
+
+def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
+    if query.is_cuda and key.shape[1] != query.shape[1]:  # CUDA's masked kernel has no grouped queries
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    parts = zip(
+        query.split(segments.query_lengths),
+        key.split(segments.key_lengths),
+        value.split(segments.key_lengths),
+        strict=True,
+    )
+    return torch.cat([_one_segment(*part, options) for part in parts])
+
+
+def _one_segment(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        heads_first = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
+        result = F.scaled_dot_product_attention(
+            *heads_first, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=True
+        )
+        return result.squeeze(0).transpose(0, 1)
+
+    before = len(key) - len(query)
+    window = min(options.window or len(key), len(key))
+    if window == len(key) and before <= len(query):
+        # SDPA aligns its causal mask at the top left. A few idle queries cost less than an explicit mask.
+        return (
+            attend(F.pad(query, (0, 0, 0, 0, before, 0)), key, value, None)[before:]
+            if before
+            else attend(query, key, value, None)
+        )
+    results = []
+    for part in query.split(_MASKED_QUERIES):
+        first, end = max(0, before - window + 1), before + len(part)
+        distance = torch.arange(before, end, device=key.device)[:, None] - torch.arange(first, end, device=key.device)
+        results.append(attend(part, key[first:end], value[first:end], (distance >= 0) & (distance < window)))
+        before = end
+    return torch.cat(results) if len(results) > 1 else results[0]
+
+
+def varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    result = varlen_attn(
+        query,
+        key,
+        value,
+        segments.query_boundaries,
+        segments.key_boundaries,
+        max(segments.query_lengths),
+        max(segments.key_lengths),
+        scale=options.scale,
+        window_size=(options.window - 1 if options.window else -1, 0),
+        enable_gqa=key.shape[1] != query.shape[1],
+    )
+    assert isinstance(result, Tensor)
+    return result
+
+
+def _flash_function() -> Any:
+    """flash-attn 2 where it is installed, else flash-attn-4. They take the same keywords."""
+    try:
+        from flash_attn import flash_attn_varlen_func
+    except ImportError:
+        from flash_attn.cute import flash_attn_varlen_func
+    return flash_attn_varlen_func
+
+
+def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
+    result = _flash_function()(
+        query,
+        key,
+        value,
+        cu_seqlens_q=segments.query_boundaries,
+        cu_seqlens_k=segments.key_boundaries,
+        max_seqlen_q=max(segments.query_lengths),
+        max_seqlen_k=max(segments.key_lengths),
+        softmax_scale=options.scale,
+        causal=True,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        **({"window_size": (options.window - 1, 0)} if options.window else {}),
+    )
+    return result[0] if isinstance(result, tuple) else result
+
+
+KERNELS: dict[str, Kernel] = {"flash": flash, "varlen": varlen, "sdpa": sdpa}

@@ -1,0 +1,100 @@
+"""Load a model on the class that its checkpoint declares, so that an adapter's names fit it later."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from trainer.errors import UnfitError
+from trainer.families import Family, family_of
+from trainer.model.source import ModelSource
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def auto_class(config: Any) -> Any:
+    multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    declared = config.architectures or ([multimodal] if hasattr(config, "vision_config") else [])
+    return AutoModelForImageTextToText if multimodal and multimodal in declared else AutoModelForCausalLM
+
+
+def family_for(config: Any) -> Family | None:
+    return family_of(config.model_type)
+
+
+def packs(config: Any) -> bool:
+    """Whether examples may share a forward pass. Otherwise each goes alone, through the model's own attention."""
+    family, text = family_for(config), config.get_text_config()
+    # These kinds of rotary scaling change with the longest position in a forward pass.
+    rope = str(getattr(text, "rope_parameters", ""))
+    depends_on_batch = "'dynamic'" in rope or "'longrope'" in rope
+    unusual = getattr(text, "attn_logit_softcapping", None) or getattr(text, "use_bidirectional_attention", False)
+    return family is not None and family.layout == "forest" and not depends_on_batch and not unusual
+
+
+def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """The architecture on the meta device: no weights and no memory."""
+    if config.is_encoder_decoder:
+        raise UnfitError(
+            f"model.name: {config.model_type} is an encoder-decoder model; only causal models are trained."
+        )
+    try:
+        with torch.device("meta"):
+            model = auto_class(config).from_config(
+                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code
+            )
+    except ValueError as error:
+        if "Unrecognized configuration class" not in str(error):
+            raise
+        raise UnfitError(
+            f"model.name: transformers has no causal language model of type {config.model_type}."
+        ) from error
+    if (
+        getattr(config, "is_decoder", None) is False
+        and hasattr(config, "add_cross_attention")
+        and not family_for(config)
+    ):
+        raise UnfitError(f"model.name: this {config.model_type} is an encoder, which sees the tokens it would predict.")
+    return model
+
+
+def load_model(source: ModelSource, dtype: torch.dtype, quantization: Any = None, device: Any = None) -> Any:
+    config = source.config()
+    transformers.logging.disable_progress_bar()  # every rank would draw one
+    try:
+        model, found = auto_class(config).from_pretrained(
+            source.folder,
+            dtype=dtype,
+            device_map={"": device} if device is not None else None,
+            trust_remote_code=source.trust_remote_code,
+            use_kernels=False,  # they would be downloaded
+            output_loading_info=True,
+            **({"quantization_config": quantization} if quantization else {}),
+        )
+    except (OSError, SafetensorError) as error:
+        raise UnfitError(f"model.name: the weights in {source.folder} cannot be read ({error}).") from error
+    if missing := sorted(found["missing_keys"]):
+        raise UnfitError(
+            f"model.name: the checkpoint of {source.name} lacks {len(missing)} of {type(model).__name__}'s tensors, "
+            f"such as {missing[0]}. They would be random."
+        )
+    return model
+
+
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """The modules that text passes through, by name: no vision tower and no projector."""
+    multimodal = model.config.get_text_config() is not model.config
+    roots = [model.get_decoder(), model.get_output_embeddings()] if multimodal else [model]
+    used = {id(module) for root in roots for module in root.modules()}
+    return {name: module for name, module in model.named_modules() if id(module) in used and name}
+
+
+def blocks(model: Any) -> list[nn.Module]:
+    """The repeated layers: the list of modules with the most parameters."""
+    lists = [module for module in text_modules(model).values() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))

@@ -1,0 +1,119 @@
+"""Find a model's files and pin them. Its config and tokenizer come first, and its weights only when all else is fit."""
+
+import fnmatch
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, snapshot_download
+from pydantic import BaseModel
+
+from trainer import hub
+from trainer.console import size
+from trainer.errors import UnfitError
+from trainer.files import file_digest, free_bytes, value_digest
+from trainer.recipe.schema import Model
+
+MINIATURE_PREFIX = "miniature:"
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_WEIGHTS = (["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"], ["pytorch_model*.bin"])
+
+
+class ModelSource(BaseModel):
+    name: str  # what `from_pretrained` takes: a Hub id, or an absolute path
+    folder: Path
+    commit: str | None = None
+    listing: list[str] | None = None  # the Hub's files, where it answered
+    trust_remote_code: bool = False
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        try:
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # the validators of config classes raise many kinds
+            raise self._unreadable("config.json", error) from error
+        if getattr(config, "quantization_config", None):
+            raise UnfitError(
+                f"model.name: {self.name} is stored quantized. Name its unquantized original, with "
+                "model.quantization=nf4 if it must be small."
+            )
+        return config
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # tokenizers raises plain Exception
+            raise self._unreadable("tokenizer", error) from error
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one without files
+            raise UnfitError(f"model.name: {self.name} has no tokenizer files. Save its tokenizer beside it.")
+        processor_template = self.folder / "chat_template.json"  # where older multimodal checkpoints keep it
+        if tokenizer.chat_template is None and processor_template.is_file():
+            tokenizer.chat_template = json.loads(processor_template.read_text(encoding="utf-8"))["chat_template"]
+        return tokenizer
+
+    def _unreadable(self, what: str, error: Exception) -> UnfitError:
+        if "trust_remote_code" in str(error):
+            return UnfitError(
+                f"model.name: {self.name} needs Python code of its own. If you have read it and trust it, set "
+                "model.trust_remote_code=true."
+            )
+        return UnfitError(f"model.name: the {what} of {self.name} cannot be read: {str(error).strip().splitlines()[0]}")
+
+    def weight_files(self) -> list[str]:
+        names = self.listing or [path.name for path in self.folder.iterdir()]
+        for patterns in _WEIGHTS:
+            if found := sorted(name for pattern in patterns for name in fnmatch.filter(names, pattern)):
+                return found
+        offline = " on this disk, and the Hub does not answer" if self.commit and self.listing is None else ""
+        raise UnfitError(f"model.name: {self.name} has no weights (model.safetensors){offline}.")
+
+    def fetch_weights(self, expected_bytes: int) -> None:
+        names = self.weight_files()
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if not missing:
+            return
+        needed, free = expected_bytes * len(missing) // len(names), free_bytes(Path(constants.HF_HUB_CACHE))
+        if needed > free:
+            raise UnfitError(
+                f"{self.name} needs about {size(needed)} in {constants.HF_HUB_CACHE}, which has {size(free)} free.\n"
+                "Make room, or set HF_HOME to a larger disk."
+            )
+        with hub.explained(f'model.name: "{self.name}"'):
+            snapshot_download(self.name, revision=self.commit, allow_patterns=missing)
+
+    def identity(self) -> str:
+        """The Hub's commit, or a hash of a local folder's config and weights."""
+        return self.commit or value_digest(
+            [file_digest(self.folder / n) for n in ["config.json", *self.weight_files()]]
+        )
+
+
+def find_model(model: Model, pinned_commit: str | None = None) -> ModelSource:
+    name, trust = model.name, model.trust_remote_code
+    if name.startswith(MINIATURE_PREFIX):
+        from trainer.model.miniature import miniature_folder
+
+        name = str(miniature_folder(name.removeprefix(MINIATURE_PREFIX)))
+    folder = Path(name).expanduser().absolute()
+    if folder.is_dir():
+        if (folder / "adapter_config.json").is_file():
+            raise UnfitError(f"model.name: {name} is an adapter. Name its base model, or merge it into that first.")
+        if not (folder / "config.json").is_file():
+            raise UnfitError(f"model.name: {name} has no config.json. Name the folder that `save_pretrained` wrote.")
+        return ModelSource(name=str(folder), folder=folder, trust_remote_code=trust)
+    if not hub.looks_like_id(name):
+        raise UnfitError(f'model.name: "{name}" is neither a folder (from {Path.cwd()}) nor a Hub id like org/model.')
+
+    with hub.explained(f'model.name: "{name}"'):
+        commit, listing = hub.resolve(name, "model", pinned_commit or model.revision)
+        folder = hub.snapshot_folder(name, "model", commit)
+        patterns = _SMALL_FILES + ["*.py"] * trust
+        small = [file for file in listing or [] if "/" not in file and any(fnmatch.fnmatch(file, p) for p in patterns)]
+        if missing := [file for file in small if not (folder / file).is_file()]:
+            snapshot_download(name, revision=commit, allow_patterns=missing)
+    if not (folder / "config.json").is_file():
+        raise UnfitError(f'model.name: "{name}" has no config.json, so it is not a transformers model.')
+    return ModelSource(name=name, folder=folder, commit=commit, listing=listing, trust_remote_code=trust)

@@ -1,0 +1,53 @@
+"""What every objective provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainer.data.examples import Example, Tokens
+from trainer.model.scorer import Batch, Scorer, to_device
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A sum over micro-batches and ranks, divided by the count named `per`. The loss takes `weight` times that."""
+
+    per: str
+    weight: float = 0.0
+
+
+class Objective(ABC):
+    figures: dict[str, Figure]
+
+    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
+        """The denominators, which are known from the data before any forward pass."""
+        targets = sum(sequence.targets for example in examples for sequence in example)
+        return {"examples": len(examples), "target_tokens": targets}
+
+    def score_all(self, sequences: Sequence[Tokens]) -> list[bool] | None:
+        """Which sequences need log-probabilities at their untrained tokens too."""
+        return None
+
+    @abstractmethod
+    def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
+        """A value for each of `figures`, and the scorer's balancing loss."""
+
+
+def per_sequence(values: Tensor, batch: Batch, trained_only: bool = True) -> Tensor:
+    """[targets] added up to [sequences]."""
+    if trained_only:
+        values = values * to_device(batch.target_trained, values.device)
+    return values.new_zeros(batch.sequences).index_add(0, to_device(batch.target_sequence, values.device), values)
+
+
+REWARDS = {
+    name: Figure("examples") for name in ("reward_accuracy", "reward_margin", "reward_chosen", "reward_rejected")
+}
+
+
+def reward_sums(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
+    values = [(chosen > rejected).float(), chosen - rejected, chosen, rejected]
+    return {name: value.detach().sum() for name, value in zip(REWARDS, values, strict=True)}

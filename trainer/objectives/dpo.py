@@ -1,0 +1,24 @@
+"""DPO (Rafailov and others, 2023), with the base model under the adapter as its reference."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.model.adapters import adapter_off
+from trainer.model.scorer import Batch, Scorer
+from trainer.objectives.base import REWARDS, Figure, Objective, per_sequence, reward_sums
+from trainer.recipe import schema
+
+
+class Dpo(Objective):
+    def __init__(self, settings: schema.Dpo) -> None:
+        self.settings = settings
+        self.figures = {"dpo_loss": Figure("examples", 1.0)} | REWARDS
+
+    def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
+        with torch.no_grad(), adapter_off(scorer.model):
+            reference, _ = scorer(batch, device)
+        policy, balancing = scorer(batch, device)
+        rewards = self.settings.beta * per_sequence(policy - reference, batch)
+        chosen, rejected = rewards[0::2], rewards[1::2]
+        return {"dpo_loss": -F.logsigmoid(chosen - rejected).sum()} | reward_sums(chosen, rejected), balancing

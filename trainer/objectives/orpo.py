@@ -1,0 +1,38 @@
+"""ORPO (Hong, Lee and Thorne, 2024): the chosen answer's likelihood, plus its odds against the rejected one's."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.data.examples import Example, Tokens
+from trainer.model.scorer import Batch, Scorer
+from trainer.objectives.base import REWARDS, Figure, Objective, per_sequence, reward_sums
+from trainer.recipe import schema
+
+
+class Orpo(Objective):
+    def __init__(self, settings: schema.Orpo) -> None:
+        self.settings = settings
+        losses = {"nll_loss": Figure("chosen_tokens", 1.0), "odds_ratio_loss": Figure("examples", settings.beta)}
+        self.figures = losses | REWARDS
+
+    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
+        chosen_tokens = sum(len(chosen) - 1 if self.settings.prompt_loss else chosen.targets for chosen, _ in examples)
+        return super().counts(examples) | {"chosen_tokens": chosen_tokens}
+
+    def score_all(self, sequences: Sequence[Tokens]) -> list[bool]:
+        return [self.settings.prompt_loss, False] * (len(sequences) // 2)
+
+    def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
+        log_probabilities, balancing = scorer(batch, device)
+        means = per_sequence(log_probabilities, batch) / per_sequence(torch.ones_like(log_probabilities), batch)
+        # An answer that is certain to within rounding would have infinite odds.
+        log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-12)))
+        losses = {
+            "nll_loss": -per_sequence(log_probabilities, batch, trained_only=False)[0::2].sum(),
+            "odds_ratio_loss": -F.logsigmoid(log_odds[0::2] - log_odds[1::2]).sum(),
+        }
+        rewards = self.settings.beta * means
+        return losses | reward_sums(rewards[0::2], rewards[1::2]), balancing

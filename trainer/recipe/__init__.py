@@ -1,0 +1,1 @@
+"""Recipes: the schema, YAML loading, overrides, and the built-in ones."""

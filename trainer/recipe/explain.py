@@ -1,0 +1,60 @@
+"""Turn pydantic's findings into lines that say where, what, and what to write."""
+
+from collections.abc import Callable
+from typing import get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from trainer.console import nearest
+from trainer.recipe import schema
+from trainer.recipe.text import Key
+
+_OBJECTIVES = {get_args(kind)[1].tag: get_args(kind)[0] for kind in get_args(get_args(schema.Objective)[0])}
+
+
+def explain(error: ValidationError, place: Callable[[Key], str]) -> str:
+    findings: dict[Key, list[ErrorDetails]] = {}
+    for finding in error.errors():
+        findings.setdefault(_key(finding), []).append(finding)
+    return "\n".join(f"{place(key)}: {_sentence(key, found)}" for key, found in findings.items())
+
+
+def _key(finding: ErrorDetails) -> Key:
+    """The recipe key, without the names that pydantic gives to the members of a union."""
+    parts = tuple(str(part) for part in finding["loc"])
+    if parts[:1] == ("objective",):
+        return parts[:1] + parts[2:3]
+    return parts[:2] + parts[2:][-1:] if finding["type"] in ("extra_forbidden", "missing") else parts[:2]
+
+
+def _known_keys(key: Key, finding: ErrorDetails) -> list[str]:
+    if len(key) == 3:
+        return [f"{key[0]}.{key[1]}.{name}" for name in schema.Source.model_fields]
+    objective = _OBJECTIVES.get(finding["loc"][1]) if key[0] == "objective" else None
+    known = ["extends", *schema.Recipe.model_fields]
+    for section, field in schema.Recipe.model_fields.items():
+        kind = objective if section == "objective" else field.annotation
+        known += [f"{section}.{name}" for name in getattr(kind, "model_fields", [])]
+    return known
+
+
+def _sentence(key: Key, findings: list[ErrorDetails]) -> str:
+    name, first = ".".join(key), findings[0]
+    if first["type"] == "extra_forbidden":
+        known = _known_keys(key, first)
+        misplaced = [other for other in known if other.endswith(f".{key[-1]}")]
+        siblings = [other.rpartition(".")[2] for other in known if other.split(".")[:-1] == list(key[:-1])]
+        sibling = nearest(key[-1].lower(), siblings)
+        guess = misplaced[0] if misplaced else ".".join((*key[:-1], sibling)) if sibling else None
+        return f'unknown key "{name}". ' + (f'Did you mean "{guess}"?' if guess else f"Known: {', '.join(siblings)}.")
+    if first["type"] == "missing":
+        return f"{name} is missing. Set it, or start from a built-in recipe with `extends: quickstart`."
+    if first["type"] in ("union_tag_invalid", "union_tag_not_found") and key[0] == "objective":
+        return f"objective is {first['input']!r}; objective.type is one of {', '.join(_OBJECTIVES)}."
+    if first["type"] == "model_type":
+        return f"{name} is {first['input']!r}; expected a section with keys of its own (see `trainer show quickstart`)."
+    wanted = dict.fromkeys(
+        f["msg"].removeprefix("Value error, ").replace("Input should be", "expected") for f in findings
+    )
+    return f"{name} is {first['input']!r}; {', or '.join(wanted)}." if key else f"{', '.join(wanted)}."

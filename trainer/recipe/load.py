@@ -1,0 +1,148 @@
+"""Build a recipe from its layers: what it extends, its own file, then the overrides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainer.console import nearest
+from trainer.errors import UnfitError
+from trainer.recipe import legacy, text
+from trainer.recipe.explain import explain
+from trainer.recipe.schema import Recipe
+from trainer.recipe.text import Key
+
+BUILT_IN = Path(__file__).parent / "builtin"
+
+# A layer that sets the first key discards the inherited keys after it, which made sense only with the old value.
+_DISCARDS: dict[Key, list[Key]] = {
+    ("model", "name"): [("model", "revision")],
+    ("training", "batch_size"): [("training", "batch_size_per_rank")],
+    ("execution", "deepspeed_config"): [("execution", "strategy")],
+    ("execution", "strategy"): [("execution", "deepspeed_config")],
+}
+# These describe a built-in recipe's own data set, and go when the user brings other data.
+_WITH_BUILT_IN_DATA = ["eval", "config", "split", "eval_split", "revision", "columns"]
+
+
+@dataclass
+class Layer:
+    source: str
+    values: dict[str, Any]
+    lines: dict[Key, int] = field(default_factory=dict)
+    built_in: bool = False
+
+    def get(self, key: Key) -> Any:
+        section = self.values.get(key[0])
+        return section.get(key[1]) if isinstance(section, dict) else None
+
+    def place(self, key: Key) -> str | None:
+        """Where this layer sets `key`, if it does."""
+        section = self.values.get(key[0])
+        if key[0] not in self.values or (len(key) > 1 and isinstance(section, dict) and key[1] not in section):
+            return None
+        line = self.lines.get(key[:2]) or self.lines.get(key[:1])
+        return f"{self.source}:{line}" if line else self.source
+
+
+def built_in_recipes() -> dict[str, str]:
+    """Each name, with the first line of its file's opening comment."""
+    files = sorted(BUILT_IN.glob("*.yaml"), key=lambda path: (path.stem != "quickstart", path.stem))
+    return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ") for path in files}
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """`name` is a built-in recipe or a YAML file; each override is `section.key=value`."""
+    return build([*file_layers(name), *override_layers(overrides)])
+
+
+def file_layers(name: str, folder: Path = Path(), seen: tuple[Path, ...] = ()) -> list[Layer]:
+    built_in = built_in_recipes()
+    path = BUILT_IN / f"{name}.yaml" if name in built_in else folder / Path(name).expanduser()
+    if not path.is_file():
+        guess = nearest(name, list(built_in))
+        where = f"{seen[-1]}: extends: " if seen else ""
+        advice = f'Did you mean "{guess}"?' if guess else f"The built-in recipes are {', '.join(built_in)}."
+        raise UnfitError(f'{where}"{name}" is neither a built-in recipe nor a file.\n{advice}')
+    if path.resolve() in seen:
+        raise UnfitError(f"{seen[-1]}: extends leads back to {path}. Remove one of the links.")
+    content = text.read(path)
+    values = text.parse(content, str(path))
+    if not isinstance(values, dict):
+        raise UnfitError(f"{path}: a recipe is a mapping of keys such as model and data. `trainer init` writes one.")
+    lines = text.key_lines(content)
+    if legacy.recognizes(values):
+        values, lines = legacy.convert(values, lines, str(path))
+    parent = values.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise UnfitError(f"{path}:{lines.get(('extends',), 1)}: extends takes one built-in name or file.")
+    parents = file_layers(parent, path.parent, (*seen, path.resolve())) if parent else []
+    own = Layer(name if name in built_in else str(path), {"name": path.stem} | values, lines, name in built_in)
+    return [*parents, own]
+
+
+def override_layers(overrides: Sequence[str]) -> list[Layer]:
+    layers = []
+    for override in overrides:
+        key, equals, written = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise UnfitError(f'"{override}" is not an override. Write KEY=VALUE, like training.learning_rate=1e-4.')
+        # A glob such as *.jsonl would be an alias in YAML.
+        value = written if written.startswith("*") else text.parse(written, f'override "{override}"')
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        layers.append(Layer(f'override "{override}"', value))
+    return layers
+
+
+def build(layers: Sequence[Layer]) -> Recipe:
+    values: dict[str, Any] = {}
+    for index, layer in enumerate(layers):
+        for section, key in _discarded_by(layer, layers[:index], values):
+            if isinstance(values.get(section), dict):
+                values[section].pop(key, None)
+        values = _merged(values, layer.values)
+    values = _merged({"model": {}, "data": {}, "output": {"dir": f"runs/{values.get('name')}"}}, values)
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+
+        def place(key: Key) -> str:
+            places = [found for layer in layers if key and (found := layer.place(key))]
+            return places[-1] if places else [layer for layer in layers if layer.lines or layer is layers[0]][-1].source
+
+        raise UnfitError(explain(error, place)) from error
+
+
+def _discarded_by(layer: Layer, earlier: Sequence[Layer], values: dict[str, Any]) -> list[Key]:
+    inherited = Layer("", values)
+
+    def changes(key: Key) -> bool:
+        return layer.get(key) is not None and layer.get(key) != inherited.get(key)
+
+    def last_set_by(key: Key) -> Layer | None:
+        return next((other for other in reversed(earlier) if other.get(key) is not None), None)
+
+    keys = [old for key, olds in _DISCARDS.items() if changes(key) for old in olds]
+    if not layer.lines:  # the order of overrides must not matter: one never discards another
+        keys = [key for key in keys if (other := last_set_by(key)) and other.lines]
+    if changes(("data", "train")) or layer.get(("data", "eval_fraction")):
+        names = _WITH_BUILT_IN_DATA if changes(("data", "train")) else ["eval", "eval_split"]
+        keys += [("data", name) for name in names if (other := last_set_by(("data", name))) and other.built_in]
+    if changes(("objective", "type")) and isinstance(values.get("objective"), dict):
+        keys += [("objective", k) for k in values["objective"] if (o := last_set_by(("objective", k))) and o.lines]
+    return keys
+
+
+def _merged(base: dict[str, Any], top: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+    """Sections and `data.columns` merge key by key; any other value is replaced whole."""
+    merged = dict(base)
+    for key, value in top.items():
+        if isinstance(value, dict) and (depth == 0 or (key == "columns" and value)):
+            inherited = base.get(key)
+            merged[key] = _merged(inherited if isinstance(inherited, dict) else {}, value, depth + 1)
+        elif value is not None or depth > 0:  # a section with nothing under it changes nothing
+            merged[key] = value
+    return merged

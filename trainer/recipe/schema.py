@@ -1,0 +1,221 @@
+"""Every recipe key, with its type, limits and default. docs/recipes.md describes them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _as_list(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def _whole_from_one(value: float) -> float:
+    if value >= 1 and value != int(value):
+        raise ValueError("expected a share below 1, or a whole number of steps")
+    return int(value) if value >= 1 else value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_boolean)]
+Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_boolean)]
+ShareOrSteps = Annotated[int | float, Field(ge=0), BeforeValidator(_no_boolean), AfterValidator(_whole_from_one)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], BeforeValidator(_as_list)]
+Column = Literal["messages", "tools", "system", "prompt", "response", "chosen", "rejected", "text"]
+Strategy = Literal["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp"]
+Tracker = Literal["tensorboard", "wandb", "trackio"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+
+class Model(Section):
+    name: Text
+    revision: Text | None = None
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    quantization: Literal["none", "nf4"] = "none"
+    trust_remote_code: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _torch_spellings(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("dtype") in ("bfloat16", "float32"):
+            return values | {"dtype": {"bfloat16": "bf16", "float32": "fp32"}[values["dtype"]]}
+        return values
+
+
+class Adapter(Section):
+    type: Literal["lora", "dora", "none"] = "lora"
+    rank: Count = 16
+    alpha: Positive = 32
+    dropout: Share = 0.0
+    targets: Annotated[Names, Field(min_length=1)] = ["attention", "mlp"]
+    train_modules: Names = []
+
+
+class Sft(Section):
+    type: Literal["sft"] = "sft"
+
+
+class Orpo(Section):
+    type: Literal["orpo"]
+    beta: NonNegative = 0.1
+    prompt_loss: bool = True
+
+
+class Dpo(Section):
+    type: Literal["dpo"]
+    beta: Positive = 0.1
+
+
+def _objective_type(value: Any) -> object:
+    return value.get("type", "sft") if isinstance(value, dict) else getattr(value, "type", None)
+
+
+Objective = Annotated[
+    Annotated[Sft, Tag("sft")] | Annotated[Orpo, Tag("orpo")] | Annotated[Dpo, Tag("dpo")],
+    Discriminator(_objective_type),
+]
+
+
+class Source(Section):
+    """One entry of `data.train` or `data.eval`. What it leaves out comes from the `data` section."""
+
+    path: Text
+    weight: Positive = 1.0
+    config: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    columns: dict[Column, Text] | None = None
+
+
+def _shape(value: object) -> str:
+    return "many" if isinstance(value, list) else "entry" if isinstance(value, dict | Source) else "path"
+
+
+_One = Annotated[Text, Tag("path")] | Annotated[Source, Tag("entry")]
+_Many = Annotated[list[Annotated[_One, Discriminator(_shape)]], Field(min_length=1), Tag("many")]
+Sources = Annotated[_One | _Many, Discriminator(_shape)]
+
+
+class Data(Section):
+    train: Sources
+    eval: Sources | None = None
+    eval_fraction: Share = 0.0
+    config: Text | None = None
+    split: Text = "train"
+    eval_split: Text | None = None
+    revision: Text | None = None
+    columns: dict[Column, Text] = {}
+    text_unit: Literal["line", "paragraph", "file"] = "line"
+    chat_template: Text = "auto"
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    max_length: Annotated[Count, Field(ge=2)] = 4096
+    max_prompt_length: Count | None = None
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    on_bad_row: Literal["error", "skip"] = "error"
+    max_examples: Count | None = None
+    shuffle: bool = True
+
+    def train_sources(self) -> list[Source]:
+        return self._completed(self.train, self.split)
+
+    def eval_sources(self) -> list[Source]:
+        """`data.eval`, or else `data.eval_split` of each training source."""
+        if self.eval is not None:
+            return self._completed(self.eval, self.eval_split or "auto")
+        if self.eval_split is None:
+            return []
+        return [source.model_copy(update={"split": self.eval_split, "weight": 1.0}) for source in self.train_sources()]
+
+    def _completed(self, sources: Sources, split: str) -> list[Source]:
+        shared = {"config": self.config, "split": split, "revision": self.revision, "columns": self.columns}
+        entries = sources if isinstance(sources, list) else [sources]
+        given = [{"path": e} if isinstance(e, str) else e.model_dump(exclude_none=True) for e in entries]
+        return [Source.model_validate(shared | values) for values in given]
+
+
+class Training(Section):
+    epochs: Positive = 1
+    max_steps: Count | None = None
+    batch_size: Count = 16
+    batch_size_per_rank: Count | None = None
+    learning_rate: NonNegative = 2e-4
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: ShareOrSteps = 0.03
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: NonNegative | None = 1.0
+    seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_no_boolean)] = 42
+
+
+class Execution(Section):
+    strategy: Literal["auto", Strategy] = "auto"
+    micro_batch_tokens: Literal["auto"] | Count = "auto"
+    share_prefixes: bool = True
+    recompute: Literal["auto"] | bool = "auto"
+    attention: Literal["auto", "flash", "varlen", "sdpa"] = "auto"
+    deepspeed_config: Text | dict[str, Any] | None = None
+    deterministic: bool = False
+    timeout_seconds: Positive = 600
+
+
+class Output(Section):
+    dir: Text
+    log_every: Count = 10
+    eval_every: Literal["epoch"] | ShareOrSteps | None = 500
+    save_every: Literal["epoch"] | ShareOrSteps | None = 500
+    save_minutes: Positive | None = 30
+    keep: Count | None = 3
+    trackers: Annotated[list[Tracker], BeforeValidator(_as_list)] = []
+    tracker_project: Text | None = None
+    tracker_entity: Text | None = None
+    tracker_run: Text | None = None
+    hub_repo: Text | None = None
+    hub_private: bool = True
+
+
+class Recipe(Section):
+    name: Annotated[str, Field(pattern=r"^[^/\\]+$")]
+    model: Model
+    adapter: Adapter = Adapter()
+    objective: Objective = Sft()
+    data: Data
+    training: Training = Training()
+    execution: Execution = Execution()
+    output: Output
+
+    @property
+    def trains_on_pairs(self) -> bool:
+        return isinstance(self.objective, Orpo | Dpo)
+
+    def changed(self, section: str, **values: object) -> Self:
+        """A copy with some keys of one section replaced."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        if self.adapter.type == "none" and self.model.quantization != "none":
+            raise ValueError("4-bit weights cannot be trained. Set adapter.type=lora, or model.quantization=none")
+        if self.adapter.type == "none" and isinstance(self.objective, Dpo):
+            raise ValueError(
+                "DPO takes its reference from the base with the adapter off, and a full fine-tune has no such base. "
+                "Set adapter.type=lora, or objective.type=orpo"
+            )
+        if self.adapter.type == "dora" and "experts" in self.adapter.targets:
+            raise ValueError(
+                "PEFT's format has no DoRA for routed experts. Set adapter.type=lora, or take experts out of "
+                "adapter.targets"
+            )
+        if self.trains_on_pairs and self.data.train_on == "all":
+            raise ValueError("a preference pair is compared on its answers. Set data.train_on=assistant")
+        return self

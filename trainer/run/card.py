@@ -1,0 +1,45 @@
+"""The model card in final/, made from the manifest and the metrics."""
+
+from pathlib import Path
+
+from trainer.console import redact
+from trainer.recipe import text
+from trainer.run.manifest import Manifest
+from trainer.run.metrics import Line, evaluations
+
+
+def model_card(manifest: Manifest, lines: list[Line], auto_class: str) -> str:
+    recipe, base = manifest.recipe, manifest.model
+    has_adapter = recipe.adapter.type != "none"
+    data_sets = sorted({name.rpartition("@")[0] for pin in manifest.data.values() for name in pin.revisions})
+    front = {
+        "library_name": "peft" if has_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        **({"base_model": base.name} if base.revision else {}),
+        **({"datasets": data_sets} if data_sets else {}),
+        "tags": ["recipe-trainer", recipe.objective.type, *([recipe.adapter.type] if has_adapter else [])],
+    }
+    revision = f', revision="{base.revision}"' if base.revision else ""
+    if has_adapter:
+        loading = f'from peft import PeftModel\nfrom transformers import {auto_class}, AutoTokenizer\n\nbase = {auto_class}.from_pretrained("{base.name}"{revision})\nmodel = PeftModel.from_pretrained(base, PATH)'
+    else:
+        loading = f"from transformers import {auto_class}, AutoTokenizer\n\nmodel = {auto_class}.from_pretrained(PATH)"
+    held_out = evaluations(lines)
+    figures = [key for key in (held_out[0] if held_out else {}) if key.startswith("eval_")]
+    results = [f"| {key.removeprefix('eval_')} | {held_out[0][key]:.4f} | {held_out[-1][key]:.4f} |" for key in figures]
+    summary = manifest.data_summary
+    sources = data_sets or [Path(name).name for name in manifest.data["train"].files][:10]
+    parts = [
+        f"---\n{text.dump(front)}---",
+        f"# {recipe.name}",
+        "This is a smoke run on a miniature with random weights. It has learnt nothing of use." * manifest.smoke,
+        f"{'An adapter for' if has_adapter else 'A full fine-tune of'} `{base.name}`, trained with "
+        f"{recipe.objective.type.upper()} for {manifest.steps:,} steps on {summary['examples']:,} examples "
+        f"({summary['tokens']:,} tokens) from {', '.join(sources)}.",
+        "\n".join(["| held out | before | after |", "|---|---|---|", *results]) if results else "",
+        "## Loading\n\n`PATH` is this folder or repository. Use its tokenizer, which has the chat template of training.",
+        f"```python\n{loading}\ntokenizer = AutoTokenizer.from_pretrained(PATH)\n```",
+        "## Values",
+        f"```yaml\n{text.dump(recipe.model_dump(mode='json', include={'adapter', 'objective', 'training'}))}```",
+    ]
+    return redact("\n\n".join(filter(None, parts)) + "\n")

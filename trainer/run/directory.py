@@ -1,0 +1,146 @@
+"""Open a run directory for one start: begin it, or resume it if nothing that shapes the result has changed."""
+
+import errno
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainer import errors, files
+from trainer.console import complain, redact, say
+from trainer.errors import UnfitError
+from trainer.recipe import text
+from trainer.recipe.schema import Recipe
+from trainer.run import checkpoints
+from trainer.run.manifest import Manifest, Start, read_manifest
+
+STARTS_WITHOUT_PROGRESS = 5
+_OURS = ("manifest.json", "recipe.yaml", "metrics.jsonl", "checkpoints", "final")
+_EXTRAS = ("tensorboard", "wandb", "report.html")
+# Where the model, the data and the template lie is free to change; what they hold is compared by hash.
+_FREE = {
+    "model": {"name", "revision", "trust_remote_code"},
+    "data": {"train", "eval", "revision", "chat_template", "on_bad_row"},
+}
+
+
+def recipe_differences(before: Recipe, now: Recipe) -> list[str]:
+    lines = []
+    for section in ("model", "adapter", "objective", "data", "training"):
+        old, new = (getattr(recipe, section).model_dump(exclude=_FREE.get(section)) for recipe in (before, now))
+        lines += [
+            f"{section}.{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
+        ]
+    return lines
+
+
+def differences(before: Manifest, now: Manifest) -> list[str]:
+    """Everything that would make a resumed run another run."""
+    lines = recipe_differences(before.recipe, now.recipe)
+    if before.model.hash != now.model.hash:
+        lines.append(
+            f"the base model: {before.model.name} ({before.model.hash[:12]}) -> {now.model.name} ({now.model.hash[:12]})"
+        )
+    for split in before.data | now.data:
+        old, new = before.data.get(split), now.data.get(split)
+        if old is None or new is None or old.hash != new.hash:
+            old_files, new_files = (pin.files if pin else {} for pin in (old, new))
+            changed = [name for name in old_files | new_files if old_files.get(name) != new_files.get(name)]
+            cause = ", ".join(changed[:4]) or "the same files give other tokens (see data.chat_template)"
+            lines.append(f"the {'training' if split == 'train' else 'held-out'} data has changed: {cause}")
+    return lines
+
+
+def refusal(run: Path, lines: list[str]) -> UnfitError:
+    listed = "".join(f"  {line}\n" for line in lines)
+    return UnfitError(
+        f"{run} holds a run that differs from this one:\n{listed}"
+        f"To resume it, go back to its values: trainer train {run / 'recipe.yaml'}\n"
+        f"To start a new run beside it, add output.dir={_unused(run, '-')}\n"
+        "To start again here, add --restart, which moves the old run aside."
+    )
+
+
+def _unused(run: Path, joint: str) -> Path:
+    run = run if run.name else run.absolute()
+    return next(path for n in itertools.count(2) if not (path := run.with_name(f"{run.name}{joint}{n}")).exists())
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """The kernel releases this lock when its holder dies, so a dead run never blocks."""
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        held = FileLock(run / ".lock", thread_local=False).acquire(timeout=1)
+    except Timeout as error:
+        raise UnfitError(
+            f"{run} is in use by a run that is still going.\nStop that one, or set another output.dir."
+        ) from error
+    except OSError as error:
+        raise UnfitError(f"output.dir: {run} cannot be written to ({error.strerror}). Name another folder.") from error
+    with held:
+        yield
+
+
+def set_aside(run: Path) -> None:
+    """Move a run's files to a folder beside it. The directory itself stays, as it may be a mount and is locked."""
+    if (run / "manifest.json").exists():
+        target = _unused(run, ".old-")
+        target.mkdir()
+        for path in sorted(run.iterdir(), key=lambda path: path.name == "manifest.json"):
+            if path.name in (*_OURS, *_EXTRAS):
+                path.rename(target / path.name)
+        say(f"The earlier run is now in {target}.")
+
+
+def clear(run: Path) -> None:
+    for name in reversed(_OURS):
+        if (run / name).is_dir():
+            files.remove_folder(run / name)
+        (run / name).unlink(missing_ok=True)
+
+
+def begin(run: Path, wanted: Manifest, start: dict[str, Any]) -> None:
+    """Record a start. The caller holds the lock."""
+    manifest = read_manifest(run)
+    if manifest is None and (taken := [name for name in _OURS if (run / name).exists()]):
+        raise UnfitError(
+            f"output.dir: {run} holds {taken[0]} but is not a run, and nothing is overwritten. Name another."
+        )
+    if manifest is not None and (lines := differences(manifest, wanted)):
+        raise refusal(run, lines)
+    manifest = manifest or wanted
+    manifest.recipe, manifest.status = wanted.recipe, "running"
+    manifest.starts.append(Start(step=checkpoints.newest_step(run), **start))
+    try:
+        manifest.write(run)
+        files.write_whole(run / "recipe.yaml", redact(text.dump(wanted.recipe.model_dump(mode="json"))))
+    except OSError as error:
+        raise UnfitError(disk_message(error, run)) from error
+
+
+def end(run: Path, code: int, record: bool) -> int:
+    """The start's exit code: a retryable failure becomes final when restarts have stopped helping."""
+    manifest = read_manifest(run)
+    if manifest is None:
+        return code
+    step = checkpoints.newest_step(run)
+    fruitless = [start for start in manifest.starts if start.step == step and start.exit_code not in (130, 143)]
+    if code == errors.RETRYABLE and len(fruitless) >= STARTS_WITHOUT_PROGRESS:
+        complain(f"{len(fruitless)} starts have brought no new checkpoint, so the exit code asks for no further one.")
+        code = errors.FAILED
+    if record:
+        manifest.starts[-1].exit_code = code
+        manifest.status = "finished" if code == 0 else "stopped" if code in (130, 143) else "failed"
+        with suppress(OSError) if code else suppress():  # a full disk must not hide the error that it caused
+            manifest.write(run)
+    return code
+
+
+def disk_message(error: Exception, run: Path) -> str:
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
+    cause = "The disk is full" if full else f"Writing failed ({getattr(error, 'strerror', None) or error})"
+    return f"{cause} in {run}. Earlier checkpoints are whole.\nMake room on the disk, and the same command resumes."

@@ -1,0 +1,124 @@
+"""manifest.json: all that is needed to resume a run, or to run it again."""
+
+import os
+import platform
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from trainer import __version__
+from trainer.console import redact
+from trainer.errors import UnfitError
+from trainer.files import file_digest, shipped, write_whole
+from trainer.recipe.schema import Recipe
+
+FORMAT = 1
+LIBRARIES = (
+    "torch",
+    "transformers",
+    "peft",
+    "trl",
+    "accelerate",
+    "datasets",
+    "deepspeed",
+    "bitsandbytes",
+    "tokenizers",
+)
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="allow")  # what a later version adds within this format is kept
+
+
+class Environment(_Record):
+    versions: dict[str, str | None]
+    lock_hash: str
+    image: str | None
+
+
+class Start(Environment):
+    time: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    step: int  # of the newest checkpoint at that time
+    world_size: int
+    strategy: str
+    dtype: str
+    hardware: dict[str, Any]
+    exit_code: int | None = None
+
+
+class ModelPin(_Record):
+    name: str
+    revision: str | None  # the Hub's commit
+    hash: str  # that commit, or a hash of a local folder's config and weights
+
+
+class DataPin(_Record):
+    hash: str  # of the examples' tokens, masks and order
+    files: dict[str, str]  # the hash of each file's bytes
+    revisions: dict[str, str]  # the commit of each Hub source
+
+
+class Manifest(Environment):
+    """Its own versions, lock hash and image are those of the first start."""
+
+    format: int = FORMAT
+    id: str
+    status: Literal["running", "stopped", "failed", "finished"] = "running"
+    smoke: bool
+    recipe: Recipe
+    model: ModelPin
+    data: dict[str, DataPin]  # "train", and "eval" where there is held-out data
+    steps: int
+    parameters: int
+    trainable_parameters: int
+    data_summary: dict[str, Any]
+    starts: list[Start] = []
+
+    def write(self, run: Path) -> None:
+        write_whole(run / "manifest.json", redact(self.model_dump_json(indent=2)) + "\n")
+
+
+def read_manifest(run: Path) -> Manifest | None:
+    path = run / "manifest.json"
+    if not path.is_file():
+        return None
+    try:
+        written = _Format.model_validate_json(path.read_bytes()).format
+        if written > FORMAT:
+            raise UnfitError(f"{path} has format {written}, from a later recipe-trainer than {__version__}. Upgrade.")
+        return Manifest.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        cause = f"{'.'.join(map(str, error.errors()[0]['loc']))} {error.errors()[0]['msg']}".strip()
+        raise UnfitError(
+            f"{path} is not a run's manifest ({cause}).\nRestore it, or set another output.dir."
+        ) from error
+
+
+def require_manifest(run: Path) -> Manifest:
+    manifest = read_manifest(run)
+    if manifest is None:
+        raise UnfitError(f"{run} is not a run directory: it has no manifest.json. Name one like runs/quickstart.")
+    return manifest
+
+
+class _Format(BaseModel):
+    format: int
+
+
+def installed(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def this_environment() -> Environment:
+    versions = {"recipe-trainer": __version__, "python": platform.python_version()}
+    return Environment(
+        versions=versions | {name: installed(name) for name in LIBRARIES},
+        lock_hash=file_digest(shipped("requirements/constraints.txt")),
+        image=os.environ.get("TRAINER_IMAGE"),
+    )
