@@ -5,7 +5,11 @@ import random
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent.parent / "trainer" / "data" / "samples"
-CITIES = ["Accra", "Athens", "Bergen", "Bogota", "Boston", "Cairo", "Cork", "Dakar", "Delhi", "Denver", "Dublin", "Geneva", "Hanoi", "Havana", "Kyoto", "Lagos", "Leeds", "Lima", "Lisbon", "Lyon", "Madrid", "Manila", "Milan", "Mumbai", "Nairobi", "Naples", "Osaka", "Oslo", "Perth", "Porto", "Prague", "Quito", "Riga", "Seoul", "Sofia", "Tunis"]  # fmt: skip
+CITIES = [
+    "Accra", "Athens", "Bergen", "Bogota", "Boston", "Cairo", "Cork", "Dakar", "Delhi", "Denver", "Dublin", "Geneva",
+    "Hanoi", "Havana", "Kyoto", "Lagos", "Leeds", "Lima", "Lisbon", "Lyon", "Madrid", "Manila", "Milan", "Mumbai",
+    "Nairobi", "Naples", "Osaka", "Oslo", "Perth", "Porto", "Prague", "Quito", "Riga", "Seoul", "Sofia", "Tunis",
+]  # fmt: skip
 CURRENCIES = {"euros": "EUR", "dollars": "USD", "yen": "JPY", "pounds": "GBP", "francs": "CHF", "rupees": "INR"}
 CHORES = ["tea", "pasta", "laundry", "bread", "stretching", "rice", "eggs", "reading", "the oven", "a nap"]
 SYSTEM = "You are a home assistant. Use a tool when one fits, and answer briefly."

@@ -66,4 +66,4 @@ def resolve(repo: str, kind: str, revision: str | None) -> tuple[str, list[str] 
         with suppress(OSError):  # a read-only cache
             reference.parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(info.sha)
-    return info.sha, [file.rfilename for file in info.siblings or []]
+    return info.sha, [file.rfilename for file in getattr(info, "siblings", None) or []]

@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from importlib.metadata import requires
 from pathlib import Path
 
 import click
@@ -37,13 +36,16 @@ def doctor(as_json: bool) -> None:
 
 
 def _packages() -> Iterator[Finding]:
+    from importlib.metadata import requires
+
+    from trainer.model.patches import import_bitsandbytes_offline
     from trainer.run.manifest import installed
 
     yield "ok", "python", sys.version.split()[0]
     pins = [re.fullmatch(r"([\w-]+)==([\w.]+)", line) for line in requires("recipe-trainer") or []]
     for name, wanted in (pin.groups() for pin in pins if pin):
         try:
-            importlib.import_module(name)
+            import_bitsandbytes_offline() if name == "bitsandbytes" else importlib.import_module(name)
         except Exception as error:  # a broken native library raises anything
             yield "problem", name, f"cannot be imported ({error}); run `make setup`"
             continue

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -37,7 +38,7 @@ def show(words: tuple[str, ...], config: str | None, as_json: bool) -> None:
 
 _STARTER = """\
 # What is left out comes from {parent}. `trainer show {file}` prints every key.
-# `trainer check {file}` looks for faults, `trainer preview {file}` shows what is trained, `trainer train {file}` trains.
+# `trainer check` looks for faults, `trainer preview` shows what is trained, and `trainer train` trains.
 {extends}
 # model.name is a Hub id or a folder. data.train is a file, folder, glob or Hub id: put yours there, and either
 # name held-out data as data.eval or set data.eval_fraction.
@@ -60,7 +61,7 @@ def init(parent: str, file: Path) -> None:
         "training": {"epochs", "batch_size", "learning_rate"},
     }
     extends = parent if parent in built_in_recipes() else str(Path(parent).expanduser().absolute())
-    values = {"name": file.stem} | recipe.model_dump(mode="json", include=shown)
+    values: dict[str, Any] = {"name": file.stem} | recipe.model_dump(mode="json", include=shown)
     if recipe.training.batch_size_per_rank:
         del values["training"]["batch_size"]
     if recipe.output.dir != f"runs/{recipe.name}":

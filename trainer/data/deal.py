@@ -5,6 +5,7 @@ Every rank computes the same deal, so none needs to be told its share.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from trainer.data.examples import Example, Tokens
 from trainer.data.layout import common_start, sorted_by_tokens
 
 # A shared token is not computed again, but its keys and values are gathered for each branch, which takes memory.
-_GATHERED_TOKEN_SHARE = 1 / 8
+_GATHERED_TOKEN_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _Step:
         self.lengths = np.array([len(sequence) for sequence in self.sequences]).reshape(self.units, self.width)
         order = sorted_by_tokens(self.sequences)
         self.place = np.argsort(order)
-        neighbours = [(self.sequences[a].ids, self.sequences[b].ids) for a, b in zip(order, order[1:], strict=False)]
+        neighbours = [(self.sequences[a].ids, self.sequences[b].ids) for a, b in pairwise(order)]
         self._adjacent = np.array([common_start(*two) if dealing.share else 0 for two in neighbours], dtype=np.int64)
         # What each sequence shares within its own unit: a rejected answer has the chosen one's prompt.
         self.inner = np.zeros_like(self.lengths)

@@ -165,7 +165,9 @@ def _calls(value: Any, what: str) -> list[dict[str, Any]]:
         if not isinstance(function.get("name"), str):
             raise RowError(f"a tool call of {what} has no name")
         where = f'"arguments" of the call to {function["name"]} in {what}'
-        written = next((function[key] for key in ("arguments", "parameters", "args", "input") if key in function), {})
+        written: Any = next(
+            (function[key] for key in ("arguments", "parameters", "args", "input") if key in function), {}
+        )
         arguments = structured(structured(written, where), where)  # some exporters encode them twice
         if not isinstance(arguments, dict):
             raise RowError(f"{where} is {kind_of(arguments)}; expected an object")

@@ -118,7 +118,8 @@ def headline(summary: Summary) -> list[str]:
         (s.eval_overlap, "held-out examples are also in the training data"),
     ]
     return [
-        f"Data: {s.examples:,} examples, {held_out}; {s.tokens:,} tokens, {s.target_tokens:,} trained. Layout: {layouts}",
+        f"Data: {s.examples:,} examples, {held_out}; {s.tokens:,} tokens, {s.target_tokens:,} trained",
+        f"  layout: {layouts}",
         *(f"  {count:,} {text}" for count, text in findings if count),
         *(f"  {note}" for note in s.notes),
     ]

@@ -6,9 +6,9 @@ template that rewrites earlier turns (most drop their reasoning) gives several, 
 """
 
 import re
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 
 from trainer.data.examples import Message, Tool
 from trainer.data.template import Shape, Template, shape_of, stand_in
@@ -25,6 +25,11 @@ class Passage:
 def _shape(*roles: str) -> Shape:
     """Roles of a made-up conversation; "call" is an assistant's turn with a tool call."""
     return tuple(("assistant" if r == "call" else r, r != "call", False, False, int(r == "call")) for r in roles)
+
+
+def _alike(first: str, second: str) -> int:
+    """How many characters two texts have in common at their start."""
+    return bisect_left(range(1, len(first) + 1), True, key=lambda length: not second.startswith(first[:length]))
 
 
 class Turns:
@@ -87,8 +92,8 @@ class Turns:
             return shown, max(fitting)
         # The prompt is no prefix of the finished turn. Find where replies start, and what stands before that.
         probe = self.template.render([*before, {"role": "assistant", "content": "\0"}], tools)
-        start = len(commonprefix([probe, shown]))
-        differs_at = len(commonprefix([prompts[0], shown]))
+        start = _alike(probe, shown)
+        differs_at = _alike(prompts[0], shown)
         if before[-1]["content"].strip() in prompts[0][differs_at:]:  # the history itself is rendered otherwise
             return prompts[0] + shown[start:], len(prompts[0])
         return shown, differs_at

@@ -11,6 +11,7 @@ from trainer.engine.world import World
 from trainer.model import adapters, load
 from trainer.model.attention import choose_kernel
 from trainer.model.kernels import KERNELS
+from trainer.model.patches import import_bitsandbytes_offline
 from trainer.model.scorer import Batch, Scorer
 from trainer.objectives import objective_for
 from trainer.objectives.base import Figure, Objective
@@ -52,6 +53,7 @@ def build_learner(job: Job, world: World) -> Learner:
     stored = torch.float32 if recipe.adapter.type == "none" else dtype
     sharded = job.choices.strategy in SHARDS_WEIGHTS
     if recipe.model.quantization == "nf4":
+        import_bitsandbytes_offline()
         from trainer.model.quantize import load_quantized
 
         model = load_quantized(job.source, stored, recipe.adapter, world.device)

@@ -16,6 +16,7 @@ from transformers import get_scheduler
 from trainer.console import say
 from trainer.data.schedule import Schedule
 from trainer.engine import state
+from trainer.engine.allocator import keep_freed_memory
 from trainer.engine.batches import Batcher, Work
 from trainer.engine.final import save_final
 from trainer.engine.job import Job
@@ -74,6 +75,8 @@ class Loop:
             f"{self.strategy.name}, {job.choices.dtype}, {self.world.device.type}, micro-batches of "
             f"{job.choices.micro_batch_tokens:,} tokens{', recompute' * job.choices.recompute}"
         )
+        if self.world.device.type == "cpu":
+            keep_freed_memory()
         self.watch.defer_signals()
         timeout = job.recipe.execution.timeout_seconds if self.world.size > 1 else None
         with self._reporting(), self.watch.expecting_progress("training", timeout), ThreadPoolExecutor(1) as ahead:

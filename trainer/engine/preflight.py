@@ -86,12 +86,10 @@ def _inspect_model(recipe: Recipe, source: ModelSource) -> tuple[Sizes, bool]:
         say(f"Adapted: {sizes.trainable:,} parameters, {kind} rank {recipe.adapter.rank} on {resolved.describe()}")
         if resolved.layers_without_attention:
             warn(
-                f"the attention of {resolved.layers_without_attention} layers is not adapted; the target `attention` covers all."
+                f"{resolved.layers_without_attention} layers' attention is not adapted; the target `attention` has all."
             )
     if not load.packs(config):
-        say(
-            f"Layout: one example a forward pass, since packed examples are not proven to stay apart in this {config.model_type}."
-        )
+        say(f"One example a forward pass: packed ones are not proven to stay apart in this {config.model_type}.")
     return sizes, load.packs(config)
 
 

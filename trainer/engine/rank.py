@@ -43,7 +43,7 @@ def explain(error: Exception, job: Job) -> Outcome:
         ]
         message = (
             f"Out of memory: {first_line}\nThese leave the result as it is, and the run resumes: {'; '.join(ways)}.\n"
-            f"An example is never split, so past that, lower data.max_length (the longest has {job.summary.longest:,} tokens)."
+            f"No example is split, so past that, lower data.max_length (the longest has {job.summary.longest:,})."
         )
         return Outcome(code=errors.FAILED, message=message)
     from_torch_distributed = any(kind.__name__ == "DistError" for kind in type(error).__mro__)

@@ -45,7 +45,8 @@ def compare(run: Path, output: Path) -> Outcome:
     gaps = {step: abs(now[step] - loss) / max(1.0, abs(loss)) for step, loss in before.items()}
     if apart := [step for step, gap in gaps.items() if gap > TOLERANCE]:
         step = apart[0]
-        message = f"The losses differ in {len(apart)} of {len(gaps)} steps, first in step {step}: {before[step]:.6f} then, {now[step]:.6f} now."
+        first = f"first in step {step}: {before[step]:.6f} then, {now[step]:.6f} now"
+        message = f"The losses differ in {len(apart)} of {len(gaps)} steps, {first}."
         return Outcome(code=errors.FAILED, message=message)
     closeness = f"to {max(gaps.values()):.1e}" if any(gaps.values()) else "exactly"
     return Outcome(code=errors.FINISHED, message=f"The losses match {closeness}, in all {len(gaps)} steps.")

@@ -20,7 +20,12 @@ def smoke_recipe(name: str, overrides: Sequence[str]) -> Recipe:
     sample = "preferences" if real.trains_on_pairs else "tool-calls"
     if any(layer.source == "ornith-35b-lora" for layer in files) and not real.trains_on_pairs:
         sample = "summaries"
-    data = {"train": f"sample:{sample}", "eval": f"sample:{sample}-held-out", "eval_split": None, "columns": {}}
+    data: dict[str, object] = {
+        "train": f"sample:{sample}",
+        "eval": f"sample:{sample}-held-out",
+        "eval_split": None,
+        "columns": {},
+    }
     values = {
         "data": data | {"max_length": 1024},
         "training": {"max_steps": 4, "batch_size": 4, "batch_size_per_rank": None, "warmup": 0},

@@ -75,8 +75,8 @@ class Watch:
                 self.progress()
             if (limit := self._limit) is not None and time.monotonic() - self._progress_at > limit:
                 message = (
-                    f"Rank {self._rank} made no progress for {limit:g} s while {self._doing}: a rank hangs or is lost.\n"
-                    "The same command resumes. If the work really takes this long, raise execution.timeout_seconds."
+                    f"Rank {self._rank} made no progress in {limit:g} s of {self._doing}: a rank hangs or is lost.\n"
+                    "The same command resumes. If the work does take this long, raise execution.timeout_seconds."
                 )
                 self.exit(Outcome(code=errors.RETRYABLE, message=message))
 

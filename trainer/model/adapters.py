@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.model import experts
 from trainer.model.load import text_modules
+from trainer.model.patches import import_bitsandbytes_offline
 from trainer.model.targets import Targets, ending_in, resolve_targets, short_name
 from trainer.recipe.schema import Adapter
 
@@ -34,13 +35,14 @@ _PEFT_NAMES = [
 
 
 def adapt(model: Any, adapter: Adapter, seed: int) -> Any:
-    """Changes `model` in place. Returns the config with which plain PEFT loads the result; None for a full fine-tune."""
+    """Changes `model` in place. Returns the config for plain PEFT to load the result; None for a full fine-tune."""
     model.requires_grad_(False)
     config = None
     if adapter.type == "none":
         for module in text_modules(model).values():
             module.requires_grad_(True)
     else:
+        import_bitsandbytes_offline()  # before PEFT does
         targets = resolve_targets(model, adapter)
         config = _peft_config(model, adapter, targets, for_saving=True)
         torch.manual_seed(seed)

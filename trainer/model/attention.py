@@ -100,7 +100,7 @@ def self_test(kernel: Kernel, heads: Heads, device: torch.device, dtype: torch.d
 def choose_kernel(setting: str, config: Any, device: torch.device, dtype: torch.dtype) -> tuple[str, list[str]]:
     """The kernel's name, and why each faster one was passed over."""
     candidates = [setting] if setting != "auto" else list(KERNELS) if device.type == "cuda" else ["sdpa"]
-    refusals = []
+    refusals: list[str] = []
     for name in candidates:
         if name == "sdpa":
             return name, refusals

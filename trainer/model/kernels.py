@@ -1,6 +1,6 @@
 """Causal attention over segments whose keys may start before their queries, by three interchangeable kernels.
 
-Each takes queries [tokens, heads, size], keys and values [path tokens, kv heads, size], and gives [tokens, heads, size].
+Queries and results are [tokens, heads, size]; keys and values are [tokens of all paths, key heads, size].
 """
 
 from collections.abc import Callable
@@ -58,9 +58,9 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options:
 
 def _one_segment(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        heads_first = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
+        query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
         result = F.scaled_dot_product_attention(
-            *heads_first, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=True
+            query, key, value, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=True
         )
         return result.squeeze(0).transpose(0, 1)
 

@@ -62,7 +62,7 @@ class _Quantize(ConversionOps):
         self._linear, self._dtype = linear, dtype
 
     def convert(self, input_dict: dict[str, Any], model: Any = None, **kwargs: Any) -> dict[str, torch.Tensor]:
-        result = {}
+        result: dict[str, torch.Tensor] = {}
         for name, value in input_dict.items():
             module = _experts_module(model, name)
             if module is None:

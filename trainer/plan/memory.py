@@ -104,7 +104,7 @@ class Footprint:
     def require_fit(self, strategy: str) -> None:
         if reason := self.shortfall(strategy):
             raise UnfitError(
-                f"{reason}\nTo try the recipe here on a miniature of the same architecture, add SMOKE=1 to `make train` "
+                f"{reason}\nTo try the recipe here on a miniature of its architecture, add SMOKE=1 to `make train` "
                 "(--smoke to `trainer train`).\nFor the real run, use more GPUs with execution.strategy=zero3, or "
                 "model.quantization=nf4."
             )

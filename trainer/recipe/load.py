@@ -90,7 +90,7 @@ def override_layers(overrides: Sequence[str]) -> list[Layer]:
         if not equals or not all(key.split(".")):
             raise UnfitError(f'"{override}" is not an override. Write KEY=VALUE, like training.learning_rate=1e-4.')
         # A glob such as *.jsonl would be an alias in YAML.
-        value = written if written.startswith("*") else text.parse(written, f'override "{override}"')
+        value: Any = written if written.startswith("*") else text.parse(written, f'override "{override}"')
         for part in reversed(key.split(".")):
             value = {part: value}
         layers.append(Layer(f'override "{override}"', value))

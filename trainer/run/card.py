@@ -21,7 +21,11 @@ def model_card(manifest: Manifest, lines: list[Line], auto_class: str) -> str:
     }
     revision = f', revision="{base.revision}"' if base.revision else ""
     if has_adapter:
-        loading = f'from peft import PeftModel\nfrom transformers import {auto_class}, AutoTokenizer\n\nbase = {auto_class}.from_pretrained("{base.name}"{revision})\nmodel = PeftModel.from_pretrained(base, PATH)'
+        loading = (
+            f"from peft import PeftModel\nfrom transformers import {auto_class}, AutoTokenizer\n\n"
+            f'base = {auto_class}.from_pretrained("{base.name}"{revision})\n'
+            "model = PeftModel.from_pretrained(base, PATH)"
+        )
     else:
         loading = f"from transformers import {auto_class}, AutoTokenizer\n\nmodel = {auto_class}.from_pretrained(PATH)"
     held_out = evaluations(lines)
@@ -37,7 +41,7 @@ def model_card(manifest: Manifest, lines: list[Line], auto_class: str) -> str:
         f"{recipe.objective.type.upper()} for {manifest.steps:,} steps on {summary['examples']:,} examples "
         f"({summary['tokens']:,} tokens) from {', '.join(sources)}.",
         "\n".join(["| held out | before | after |", "|---|---|---|", *results]) if results else "",
-        "## Loading\n\n`PATH` is this folder or repository. Use its tokenizer, which has the chat template of training.",
+        "## Loading\n\n`PATH` is this folder or repository. Its tokenizer has the chat template of training.",
         f"```python\n{loading}\ntokenizer = AutoTokenizer.from_pretrained(PATH)\n```",
         "## Values",
         f"```yaml\n{text.dump(recipe.model_dump(mode='json', include={'adapter', 'objective', 'training'}))}```",

@@ -3,7 +3,7 @@
 import errno
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +41,7 @@ def differences(before: Manifest, now: Manifest) -> list[str]:
     """Everything that would make a resumed run another run."""
     lines = recipe_differences(before.recipe, now.recipe)
     if before.model.hash != now.model.hash:
-        lines.append(
-            f"the base model: {before.model.name} ({before.model.hash[:12]}) -> {now.model.name} ({now.model.hash[:12]})"
-        )
+        lines.append("the base model: " + " -> ".join(f"{m.name} ({m.hash[:12]})" for m in (before.model, now.model)))
     for split in before.data | now.data:
         old, new = before.data.get(split), now.data.get(split)
         if old is None or new is None or old.hash != new.hash:
@@ -135,8 +133,11 @@ def end(run: Path, code: int, record: bool) -> int:
     if record:
         manifest.starts[-1].exit_code = code
         manifest.status = "finished" if code == 0 else "stopped" if code in (130, 143) else "failed"
-        with suppress(OSError) if code else suppress():  # a full disk must not hide the error that it caused
+        try:
             manifest.write(run)
+        except OSError:
+            if code == errors.FINISHED:  # otherwise a full disk would hide the error that it caused
+                raise
     return code
 
 

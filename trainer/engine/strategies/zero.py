@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 
 import deepspeed
 import torch.distributed as dist
@@ -15,21 +16,15 @@ from trainer.engine.strategies.base import Strategy, match_leader
 from trainer.engine.world import World
 from trainer.engine.zero_config import engine_config
 from trainer.errors import UnfitError
-
-
-def skip_shared_memory_op() -> None:
-    """Our one patch of a library. On a CPU, DeepSpeed compiles this op on first use, and has no setting against it.
-
-    That takes minutes, and a build that is killed leaves a lock on which every later run hangs.
-    """
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+from trainer.model.patches import skip_deepspeed_shared_memory_op
 
 
 class Zero(Strategy):
     def __init__(self, learner: Learner, job: Job, world: World) -> None:
         super().__init__(learner, job, world)
-        skip_shared_memory_op()
+        skip_deepspeed_shared_memory_op()
         zero_utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
         config = engine_config(
             job.choices.strategy, job.zero_config, self.training.max_grad_norm, world.device.type == "cuda"
         )

@@ -6,7 +6,6 @@ data:
   train: sample:tool-calls          # generated conversations that ship with the package
   eval: sample:tool-calls-held-out
 training:
-  epochs: 2
   learning_rate: 1e-3
   warmup: 0
 output:

@@ -1,0 +1,59 @@
+"""No strategy and no number of ranks changes the result."""
+
+import pytest
+
+from tests.support.oracle import assert_reloads_with_trained_loss
+from tests.support.processes import trainer
+from tests.support.runs import assert_same_training, column, tiny_recipe
+
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp"]
+SHARDED = ["zero2", "zero3", "fsdp"]
+CASES = {
+    "lora": ("glm4_moe_lite", {"training": {"max_grad_norm": 0.1}}, STRATEGIES),
+    "full": ("gemma3", {"adapter": {"type": "none"}, "training": {"learning_rate": 1e-4}}, ["ddp", "zero1", *SHARDED]),
+    "dora": ("mistral", {"adapter": {"type": "dora"}, "training": {"max_grad_norm": 0}}, SHARDED),
+    "experts": ("qwen3_5_moe", {"adapter": {"targets": ["attention", "mlp", "experts"]}}, SHARDED),
+    "nf4": ("glm4_moe_lite", {"model": {"quantization": "nf4"}, "adapter": {"targets": ["mlp", "experts"]}}, SHARDED),
+    "orpo": (
+        "llama",
+        {
+            "objective": {"type": "orpo"},
+            "model": {"quantization": "nf4"},
+            "adapter": {"train_modules": ["embed_tokens", "lm_head"]},
+        },
+        ["ddp", *SHARDED],
+    ),
+    "dpo": (
+        "qwen3_5_moe",
+        {"objective": {"type": "dpo"}, "adapter": {"train_modules": ["lm_head"]}},
+        ["ddp", *SHARDED],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    done = {}
+
+    def run(case):
+        if case not in done:
+            folder = tmp_path_factory.mktemp(case)
+            family, sections, _ = CASES[case]
+            recipe = tiny_recipe(family, folder=folder, **sections)
+            trainer("train", recipe, "execution.share_prefixes=false").ok()
+            done[case] = recipe, folder / "run"
+        return done[case]
+
+    return run
+
+
+@pytest.mark.parametrize(("case", "strategy"), [(case, s) for case, (_, _, names) in CASES.items() for s in names])
+def test_two_ranks_train_as_one_does_also_on_a_step_with_one_example(one_rank, case, strategy):
+    recipe, reference = one_rank(case)
+    execution = [f"execution.strategy={strategy}", "execution.micro_batch_tokens=64", "execution.recompute=true"]
+    trainer("train", recipe, "output.dir=run", *execution, ranks=2).ok()
+
+    assert column("run", "examples") == [4, 4, 1] * 2
+    assert set(column("run", "strategy")) == {strategy} and set(column("run", "world_size")) == {2}
+    assert_same_training("run", reference)
+    assert_reloads_with_trained_loss("run")

@@ -1,0 +1,17 @@
+"""What the fork server imports, once, so that each process that a test starts need not."""
+
+import importlib
+
+from trainer.model.patches import import_bitsandbytes_offline
+
+import_bitsandbytes_offline()
+for _module in (
+    *("trainer.cli.main", "trainer.engine.start", "trainer.engine.loop", "trainer.model.quantize"),
+    *("trainer.engine.strategies.zero", "trainer.engine.strategies.fsdp", "torch._dynamo", "torch.optim.adamw"),
+    *(
+        f"transformers.models.{name}.modeling_{name}"
+        for name in ("llama", "mistral", "gemma3", "glm4_moe_lite", "qwen3_5_moe")
+    ),
+    "transformers.models.auto.tokenization_auto",
+):
+    importlib.import_module(_module)
