@@ -7,7 +7,7 @@ import traceback
 import click
 
 from trainer import __version__, errors
-from trainer.cli import data, doctor, recipes, train
+from trainer.cli import after, data, doctor, k8s, recipes, slurm, train
 from trainer.cli.common import set_library_defaults
 from trainer.console import complain, say
 
@@ -25,9 +25,10 @@ def cli() -> None:
     """
 
 
-for _command in (recipes.recipes, recipes.show, recipes.init, doctor.doctor):
-    cli.add_command(_command)
-for _command in (data.check, data.preview, data.prepare, train.train, train.replay):
+for _command in (
+    *(recipes.recipes, recipes.show, recipes.init, doctor.doctor, data.check, data.preview, data.prepare),
+    *(train.train, train.replay, *after.COMMANDS, k8s.k8s, slurm.slurm),
+):
     cli.add_command(_command)
 
 

@@ -27,9 +27,11 @@ from trainer.engine.world import SLOW_SECONDS, World
 from trainer.errors import AgreedError, StoppedError, TrainerError
 from trainer.launch.watch import Watch
 from trainer.model.scorer import Batch
+from trainer.report import write_after_run
 from trainer.run import checkpoints, metrics
-from trainer.run.directory import disk_message
+from trainer.run.directory import disk_message, mark_finished
 from trainer.run.manifest import require_manifest
+from trainer.run.publish import Publisher
 from trainer.run.trackers import Trackers
 
 
@@ -184,6 +186,8 @@ class Loop:
                 )
                 self.world.total([0])  # no rank goes on, or leaves, before the checkpoint is whole
             self._saved_step, self._saved_at = self.step, time.monotonic()
+            if self.world.leads:
+                self._publisher.checkpoint(self.step)
 
     def _due(self, interval: float | str | None) -> bool:
         every = self.schedule.in_steps(interval)
@@ -221,12 +225,20 @@ class Loop:
             yield
             return
         self._trackers = Trackers(self.run, require_manifest(self.run), self.step)
+        self._publisher = Publisher(self.run, self.job.recipe)
         self._display = Display(self.schedule.steps, self.step, self.job.recipe.output.log_every)
+        finished = False
         try:
             yield
+            with self._writing():
+                mark_finished(self.run)
+            finished = True
         finally:
             self._display.close()
-            self._trackers.finish(patient=self.step == self.schedule.steps)
+            self._trackers.finish(patient=finished)
+            if finished:
+                write_after_run(self.run)
+            self._publisher.finish(finished)
 
     def _slow(self, doing: str) -> AbstractContextManager[None]:
         limit = max(SLOW_SECONDS, self.job.recipe.execution.timeout_seconds)

@@ -25,7 +25,7 @@ from trainer.launch.topology import Topology, find_topology
 from trainer.launch.watch import Watch
 from trainer.plan.machine import this_machine
 from trainer.recipe.schema import Recipe, Source
-from trainer.run import checkpoints, directory
+from trainer.run import checkpoints, directory, publish
 from trainer.run.manifest import DataPin, Manifest, ModelPin, read_manifest, this_environment
 
 
@@ -45,6 +45,8 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
     topology = find_topology(request.nproc, len(machine.gpus))
     leads = topology.node_rank == 0 and is_first_rank()
     run = Path(request.recipe.output.dir).expanduser()
+    if leads:
+        publish.before_start(request.recipe, run, request.restart)
     locked = leads and run.is_dir()  # a new directory is made only once the checks have passed
     if locked:
         held.enter_context(directory.locked(run))

@@ -3,7 +3,7 @@
 import errno
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from trainer.errors import UnfitError
 from trainer.recipe import text
 from trainer.recipe.schema import Recipe
 from trainer.run import checkpoints
-from trainer.run.manifest import Manifest, Start, read_manifest
+from trainer.run.manifest import Manifest, Start, read_manifest, require_manifest
 
 STARTS_WITHOUT_PROGRESS = 5
 _OURS = ("manifest.json", "recipe.yaml", "metrics.jsonl", "checkpoints", "final")
@@ -120,6 +120,13 @@ def begin(run: Path, wanted: Manifest, start: dict[str, Any]) -> None:
         raise UnfitError(disk_message(error, run)) from error
 
 
+def mark_finished(run: Path) -> None:
+    """As soon as final/ is whole, so that nothing after it, such as a slow upload, can undo the run."""
+    manifest = require_manifest(run)
+    manifest.status = "finished"
+    manifest.write(run)
+
+
 def end(run: Path, code: int, record: bool) -> int:
     """The start's exit code: a retryable failure becomes final when restarts have stopped helping."""
     manifest = read_manifest(run)
@@ -132,12 +139,10 @@ def end(run: Path, code: int, record: bool) -> int:
         code = errors.FAILED
     if record:
         manifest.starts[-1].exit_code = code
-        manifest.status = "finished" if code == 0 else "stopped" if code in (130, 143) else "failed"
-        try:
+        if manifest.status != "finished":
+            manifest.status = "stopped" if code in (130, 143) else "failed"
+        with suppress(OSError):  # a full disk must not hide the error that it caused
             manifest.write(run)
-        except OSError:
-            if code == errors.FINISHED:  # otherwise a full disk would hide the error that it caused
-                raise
     return code
 
 

@@ -5,6 +5,7 @@ import math
 import warnings
 
 import deepspeed
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from deepspeed import utils as zero_utils
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from trainer.engine.job import Job
 from trainer.engine.learner import Learner
-from trainer.engine.strategies.base import Strategy, match_leader
+from trainer.engine.strategies.base import MOMENTS, Strategy, match_leader
 from trainer.engine.world import World
 from trainer.engine.zero_config import engine_config
 from trainer.errors import UnfitError
@@ -39,6 +40,11 @@ class Zero(Strategy):
         self.optimizer = self.new_optimizer()
         self.module = deepspeed.initialize(model=learner, optimizer=self.optimizer, config=config)[0]
         self.lockstep = self._stage > 1
+        if self._stage < 3:
+            # It links parameters to their state after the first group's step, when the other group has none yet.
+            for flat in (flat for group in self.optimizer.param_groups for flat in group["params"]):
+                moments = {key: torch.zeros_like(flat) for key in MOMENTS}
+                self.optimizer.state[flat] = {"step": torch.zeros((), device=flat.device)} | moments
         offloads = self._stage == 3 and (self.module.zero_offload_optimizer() or self.module.zero_offload_param())
         offloads = offloads and getattr(offloads, "device", "none") != "none"
         self.name = f"zero{int(self.module.zero_optimization_stage())}" + "_offload" * bool(offloads)

@@ -1,0 +1,6 @@
+import click
+
+
+@click.group()
+def k8s() -> None:
+    """To come."""

@@ -1,0 +1,6 @@
+import click
+
+
+@click.group()
+def slurm() -> None:
+    """To come."""

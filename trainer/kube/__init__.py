@@ -1,0 +1,1 @@
+"""Kubernetes: render manifests, and talk to a cluster."""
