@@ -1,0 +1,62 @@
+"""eval.json: what `trainer eval` last measured on the run's own held-out data, for the report and the model card."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from trainer.console import redact, warn
+from trainer.files import write_whole
+from trainer.run.manifest import Manifest
+
+NAME = "eval.json"
+_LABELS = {
+    "loss": "loss",
+    "perplexity": "perplexity",
+    "reward_accuracy": "reward accuracy",
+    "likelihood_accuracy": "chosen answer is likelier",
+    "tool_call_parses": "tool call parses",
+    "tool_name_correct": "right tool",
+    "tool_arguments_correct": "right tool and arguments",
+    "no_call_correct": "no call where none is wanted",
+    "exact_match": "exact match",
+    "last_number_match": "last number matches",
+    "cut_off": "reply cut off at the token limit",
+}
+
+
+class Evaluation(BaseModel):
+    run: str  # the manifest's id
+    data: list[str]
+    examples: int
+    base: dict[str, float]
+    tuned: dict[str, float]
+    counts: dict[str, int]  # what each figure is a mean over: tokens, pairs or replies
+    notes: list[str] = []
+
+    def rows(self) -> list[tuple[str, str, str, str]]:
+        """For a table: each figure's label, its base and tuned values, and its count."""
+        rows = []
+        for key, label in _LABELS.items():
+            if key in self.tuned:
+                form = {"loss": ".4f", "perplexity": ",.3f"}.get(key, ".1%")
+                unit = "tokens" if key in ("loss", "perplexity") else "pairs" if key.endswith("accuracy") else "replies"
+                over = f"{self.counts[key]:,} {unit}"
+                rows.append((label, format(self.base[key], form), format(self.tuned[key], form), over))
+        return rows
+
+    def write(self, run: Path) -> None:
+        try:
+            write_whole(run / NAME, redact(self.model_dump_json(indent=2)) + "\n")
+        except OSError as error:
+            warn(f"{run / NAME} cannot be written ({error.strerror}), so the report will lack these figures.")
+
+
+def read_evaluation(run: Path, manifest: Manifest) -> Evaluation | None:
+    try:
+        evaluation = Evaluation.model_validate_json((run / NAME).read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError:
+        warn(f"{run / NAME} is damaged, and left out. `trainer eval` writes it again.")
+        return None
+    return evaluation if evaluation.run == manifest.id else None  # or it is of an earlier run in this folder

@@ -1,0 +1,55 @@
+"""examples.json: the first few training examples as text, so that a report needs neither data nor tokenizer."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from trainer.console import redact, warn
+from trainer.files import write_whole
+
+NAME = "examples.json"
+_EXAMPLES = 3
+
+
+class Shown(BaseModel):
+    source: str
+    tokens: int
+    trained_tokens: int
+    spans: list[tuple[str, bool]]  # text, and whether it is trained
+
+
+_FILE = TypeAdapter(list[Shown])
+
+
+def write_examples(run: Path, train: Any, tokenizer: Any, paired: bool) -> None:
+    """`train` is the corpus's training split."""
+    shown = []
+    for position in range(min(_EXAMPLES, len(train))):
+        for index, sequence in enumerate(train[position]):
+            source = train.source(position) + (f" ({('chosen', 'rejected')[index]})" if paired else "")
+            spans = _spans(sequence.ids.tolist(), sequence.trained.tolist(), tokenizer)
+            shown.append(Shown(source=redact(source), tokens=len(sequence), trained_tokens=sequence.targets, spans=spans))
+    try:
+        write_whole(run / NAME, _FILE.dump_json(shown).decode() + "\n")
+    except OSError as error:
+        warn(f"{run / NAME} cannot be written ({error.strerror}), so the report will show no examples.")
+
+
+def _spans(ids: Sequence[int], trained: Sequence[bool], tokenizer: Any) -> list[tuple[str, bool]]:
+    return [
+        (redact(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)), is_trained)
+        for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda token: token[1])
+    ]
+
+
+def read_examples(run: Path) -> list[Shown]:
+    try:
+        return _FILE.validate_json((run / NAME).read_bytes())
+    except FileNotFoundError:
+        return []
+    except ValidationError:
+        warn(f"{run / NAME} is damaged, and left out.")
+        return []
