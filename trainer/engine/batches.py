@@ -25,14 +25,16 @@ class Batcher:
     dealing: Dealing
     objective: Objective
     rank: int
+    seed: int = 0
 
-    def _batch(self, sequences: Sequence[Tokens]) -> Batch:
-        return Batch(sequences, self.dealing.packs, self.dealing.share, self.objective.score_all(sequences))
+    def _batch(self, sequences: Sequence[Tokens], step: int = 0) -> Batch:
+        score_all = self.objective.score_all(sequences)
+        return Batch(sequences, self.dealing.packs, self.dealing.share, score_all, seed=(self.seed, step))
 
-    def work(self, examples: Sequence[Example]) -> Work:
+    def work(self, examples: Sequence[Example], step: int = 0) -> Work:
         dealt = deal(examples, self.dealing)
         return Work(
-            batches=[self._batch(micro.sequences) for micro in dealt[self.rank]],
+            batches=[self._batch(micro.sequences, step) for micro in dealt[self.rank]],
             rounds=max(map(len, dealt)),
             counts=self.objective.counts(examples),
             tokens=sum(len(sequence) for example in examples for sequence in example),

@@ -17,6 +17,8 @@ from trainer.objectives import objective_for
 from trainer.objectives.base import Figure, Objective
 from trainer.plan.memory import SHARDS_WEIGHTS
 
+OBJECTIVE_PREFIX = "objective."
+
 
 class Learner(nn.Module):
     def __init__(self, scorer: Scorer, objective: Objective, dtype: torch.dtype, device: torch.device) -> None:
@@ -30,6 +32,11 @@ class Learner(nn.Module):
     @property
     def model(self) -> Any:
         return self.scorer.model
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """By the names that they have in checkpoints."""
+        own = {OBJECTIVE_PREFIX + name: p for name, p in self.objective.named_parameters() if p.requires_grad}
+        return adapters.trained_parameters(self.model) | own
 
     def forward(self, batch: Batch, counts: dict[str, int]) -> tuple[Tensor, Tensor]:
         """The loss, and a detached value for each of `figures`. Added up over a step, they are its means."""
@@ -74,6 +81,9 @@ def build_learner(job: Job, world: World) -> Learner:
     elif job.choices.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # only the reentrant kind needs that
-    learner = Learner(Scorer(model, KERNELS[kernel]), objective_for(recipe.objective), dtype, world.device)
+    objective = objective_for(recipe.objective)
+    torch.manual_seed(recipe.training.seed)
+    objective.attach(model, job.source)
+    learner = Learner(Scorer(model, KERNELS[kernel]), objective, dtype, world.device)
     learner.peft_config = peft_config
     return learner

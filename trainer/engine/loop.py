@@ -61,7 +61,7 @@ class Loop:
             say(f"Resuming from {checkpoint}")
             state.restore_weights(self.learner, checkpoint)
         self.strategy = apply_strategy(self.learner, job, world)
-        self.batcher = Batcher(job.dealing(), self.learner.objective, world.rank)
+        self.batcher = Batcher(job.dealing(), self.learner.objective, world.rank, job.recipe.training.seed)
         self.learner.train()
         if self.step:
             # An update that changes nothing, so that every strategy has optimizer state to restore into.
@@ -103,7 +103,7 @@ class Loop:
         )
 
     def _work(self, step: int) -> Work:
-        return self.batcher.work([self.corpus.train[position] for position in self.schedule.positions(step)])
+        return self.batcher.work([self.corpus.train[position] for position in self.schedule.positions(step)], step)
 
     def take_step(self, work: Work) -> metrics.Line:
         step = self.step + 1
@@ -174,9 +174,9 @@ class Loop:
         self.strategy.module.train()
         if not math.isfinite(totals["loss"]):
             raise AgreedError(f"The held-out loss after step {self.step} is {totals['loss']}.\n{_AFTER_NON_FINITE}")
-        self._log(
-            {"step": self.step} | {f"eval_{name}": value for name, value in totals.items() if name != "balancing_loss"}
-        )
+        figures = {f"eval_{name}": value for name, value in totals.items() if name != "balancing_loss"}
+        notes = self.learner.objective.evaluation_notes(self.job.source) if self.world.leads else {}
+        self._log({"step": self.step} | figures | notes)
 
     def save(self) -> None:
         if self.step > self._saved_step:

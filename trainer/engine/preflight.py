@@ -69,6 +69,7 @@ def _inspect_model(recipe: Recipe, source: ModelSource) -> tuple[Sizes, bool]:
     import torch
 
     from trainer.model import adapters, load, measure, targets
+    from trainer.objectives import objective_for
 
     config = source.config()
     model = load.empty_model(config, torch.float32, source.trust_remote_code)
@@ -76,7 +77,10 @@ def _inspect_model(recipe: Recipe, source: ModelSource) -> tuple[Sizes, bool]:
     resolved = targets.resolve_targets(model, recipe.adapter) if recipe.adapter.type != "none" else None
     with torch.device("meta"):
         adapters.adapt(model, recipe.adapter, recipe.training.seed)
+        objective = objective_for(recipe.objective)
+        objective.attach(model, source)
     sizes = measure.measure(model, parameters)
+    sizes.trainable += sum(parameter.numel() for parameter in objective.parameters() if parameter.requires_grad)
 
     say(f"Model: {source.name} ({type(model).__name__}, {parameters:,} parameters)")
     if resolved is None:

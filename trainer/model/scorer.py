@@ -24,9 +24,15 @@ class Batch:
     """A micro-batch, laid out. Its targets are those of its forests, one after another."""
 
     def __init__(
-        self, sequences: Sequence[Tokens], packed: bool, share: bool, score_all: Sequence[bool] | None = None
+        self,
+        sequences: Sequence[Tokens],
+        packed: bool,
+        share: bool,
+        score_all: Sequence[bool] | None = None,
+        seed: tuple[int, ...] = (),
     ) -> None:
-        self.sequences = len(sequences)
+        """`seed` is the recipe's seed and the step (0 in an evaluation), for an objective that samples."""
+        self.given, self.sequences, self.seed = sequences, len(sequences), seed
         groups = [range(len(sequences))] if packed else [range(at, at + 1) for at in range(len(sequences))]
         self.forests = [
             lay_out([sequences[at] for at in group], share and packed, score_all and [score_all[at] for at in group])

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.data.examples import Example, Tokens
 from trainer.model.scorer import Batch, Scorer, to_device
+from trainer.model.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,17 @@ class Figure:
     weight: float = 0.0
 
 
-class Objective(ABC):
+class Objective(nn.Module, ABC):
+    """Parameters of its own are trained, sharded and checkpointed with the model's."""
+
     figures: dict[str, Figure]
+
+    def attach(self, model: Any, source: ModelSource) -> None:
+        """Make its own parameters, in fp32, beside `model`'s, which may be on the meta device. It may refuse `model`."""
+
+    def evaluation_notes(self, source: ModelSource) -> dict[str, Any]:
+        """What else the first rank adds to the line of the evaluation that has just ended."""
+        return {}
 
     def counts(self, examples: Sequence[Example]) -> dict[str, int]:
         """The denominators, which are known from the data before any forward pass."""

@@ -12,6 +12,7 @@ from trainer.recipe import schema
 
 class Dpo(Objective):
     def __init__(self, settings: schema.Dpo) -> None:
+        super().__init__()
         self.settings = settings
         self.figures = {"dpo_loss": Figure("examples", 1.0)} | REWARDS
 

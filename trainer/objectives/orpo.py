@@ -14,6 +14,7 @@ from trainer.recipe import schema
 
 class Orpo(Objective):
     def __init__(self, settings: schema.Orpo) -> None:
+        super().__init__()
         self.settings = settings
         losses = {"nll_loss": Figure("chosen_tokens", 1.0), "odds_ratio_loss": Figure("examples", settings.beta)}
         self.figures = losses | REWARDS

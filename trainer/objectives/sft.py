@@ -9,6 +9,7 @@ from trainer.objectives.base import Figure, Objective
 
 class Sft(Objective):
     def __init__(self) -> None:
+        super().__init__()
         self.figures = {"nll_loss": Figure("target_tokens", 1.0)}
 
     def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:

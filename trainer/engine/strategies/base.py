@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from trainer.engine.job import Job
 from trainer.engine.learner import Learner
 from trainer.engine.world import World
-from trainer.model.adapters import trained_parameters
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -29,7 +28,7 @@ class Strategy(ABC):
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
-        return trained_parameters(self.learner.model)
+        return self.learner.trained()
 
     def new_optimizer(self) -> torch.optim.Optimizer:
         """Biases, norms and DoRA's magnitudes are not decayed."""

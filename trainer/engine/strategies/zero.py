@@ -52,10 +52,14 @@ class Zero(Strategy):
     def _shard(self, config: dict[str, object]) -> None:
         learner = self.learner
         match_leader(learner, self.world)
-        # Ranks route to different experts, so a block of them is gathered as one.
-        mixtures = {type(module) for module in learner.modules() if "experts" in dict(module.named_children())}
-        if mixtures:
-            zero_utils.set_z3_leaf_modules(learner, list(mixtures))
+        # Where each expert is a module, ranks call different ones, so their block must be gathered as one. Fused
+        # experts are one module already. A leaf's gradients are reduced by a hook on its input's, so that needs one.
+        listed = [
+            m for m in learner.modules() if isinstance(getattr(m, "experts", None), nn.ModuleList | nn.ModuleDict)
+        ]
+        if listed:
+            zero_utils.set_z3_leaf_modules(learner, list({type(module) for module in listed}))
+            learner.model.enable_input_require_grads()
         deepspeed.zero.Init(module=learner, config_dict_or_path=config)  # broadcasts and shards one tensor at a time
         if learner.scorer.family is not None:
             for parameter in learner.model.get_output_embeddings().parameters():
