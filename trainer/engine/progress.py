@@ -49,10 +49,14 @@ def closing_words(run: Path, manifest: Manifest, lines: list[Line]) -> str:
     if held_out:
         words.append(f"Held-out loss: {held_out[0]['eval_loss']:.4f} before, {held_out[-1]['eval_loss']:.4f} after")
     words.append(f"{'Model' if manifest.recipe.adapter.type == 'none' else 'Adapter'}: {run / 'final'}")
+    if (run / "report.html").is_file():
+        words.append(f"Report: {run / 'report.html'}")
+    name = shlex.quote(str(run))
     suggestions = {
-        f"cat {shlex.quote(str(run / 'final' / 'README.md'))}": "how to load it",
+        f"trainer eval {name}{'' if held_out else ' --data FILE'}": "base and tuned, side by side",
+        f"trainer chat {name}": "talk to it",
+        f"trainer export {name} --format merged --output {shlex.quote(str(run / 'merged'))}": "a plain model",
         "trainer init my-recipe.yaml": "a recipe for your own data",
-        "trainer check my-recipe.yaml": "look for faults before training on it",
     }
     width = max(map(len, suggestions))
     return "\n".join([*words, "Try next:", *(f"  {command:<{width}}  # {why}" for command, why in suggestions.items())])

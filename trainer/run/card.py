@@ -4,13 +4,16 @@ from pathlib import Path
 
 from trainer.console import redact
 from trainer.recipe import text
+from trainer.run.evaluation import Evaluation
 from trainer.run.manifest import Manifest
 from trainer.run.metrics import Line, evaluations
 
 
-def model_card(manifest: Manifest, lines: list[Line], auto_class: str) -> str:
+def model_card(manifest: Manifest, lines: list[Line], auto_class: str, merged: bool = False) -> str:
     recipe, base = manifest.recipe, manifest.model
-    has_adapter = recipe.adapter.type != "none"
+    has_adapter = recipe.adapter.type != "none" and not merged
+    kind = "An adapter for" if has_adapter else "An adapter merged into"
+    kind = "A full fine-tune of" if recipe.adapter.type == "none" else kind
     data_sets = sorted({name.rpartition("@")[0] for pin in manifest.data.values() for name in pin.revisions})
     front = {
         "library_name": "peft" if has_adapter else "transformers",
@@ -37,9 +40,11 @@ def model_card(manifest: Manifest, lines: list[Line], auto_class: str) -> str:
         f"---\n{text.dump(front)}---",
         f"# {recipe.name}",
         "This is a smoke run on a miniature with random weights. It has learnt nothing of use." * manifest.smoke,
-        f"{'An adapter for' if has_adapter else 'A full fine-tune of'} `{base.name}`, trained with "
+        f"{kind} `{base.name}`, trained with "
         f"{recipe.objective.type.upper()} for {manifest.steps:,} steps on {summary['examples']:,} examples "
         f"({summary['tokens']:,} tokens) from {', '.join(sources)}.",
+        "It was trained on the base in 4 bits (NF4), so on the unquantized base its outputs differ a little."
+        * (recipe.model.quantization == "nf4"),
         "\n".join(["| held out | before | after |", "|---|---|---|", *results]) if results else "",
         "## Loading\n\n`PATH` is this folder or repository. Its tokenizer has the chat template of training.",
         f"```python\n{loading}\ntokenizer = AutoTokenizer.from_pretrained(PATH)\n```",
@@ -47,3 +52,17 @@ def model_card(manifest: Manifest, lines: list[Line], auto_class: str) -> str:
         f"```yaml\n{text.dump(recipe.model_dump(mode='json', include={'adapter', 'objective', 'training'}))}```",
     ]
     return redact("\n\n".join(filter(None, parts)) + "\n")
+
+
+def with_evaluation(card: str, evaluation: Evaluation | None) -> str:
+    """final/ is written before `trainer eval` can run, so its figures join the card as that is pushed or exported."""
+    if evaluation is None:
+        return card
+    rows = [f"| {' | '.join(row)} |" for row in evaluation.rows()]
+    parts = [
+        "## Evaluation",
+        f"Measured by `trainer eval` on {evaluation.examples:,} held-out examples, with greedy decoding.",
+        "\n".join(["| | base | tuned | over |", "|---|---|---|---|", *rows]),
+        *evaluation.notes,
+    ]
+    return card + "\n" + "\n\n".join(parts) + "\n"

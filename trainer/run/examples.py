@@ -31,7 +31,9 @@ def write_examples(run: Path, train: Any, tokenizer: Any, paired: bool) -> None:
         for index, sequence in enumerate(train[position]):
             source = train.source(position) + (f" ({('chosen', 'rejected')[index]})" if paired else "")
             spans = _spans(sequence.ids.tolist(), sequence.trained.tolist(), tokenizer)
-            shown.append(Shown(source=redact(source), tokens=len(sequence), trained_tokens=sequence.targets, spans=spans))
+            shown.append(
+                Shown(source=redact(source), tokens=len(sequence), trained_tokens=sequence.targets, spans=spans)
+            )
     try:
         write_whole(run / NAME, _FILE.dump_json(shown).decode() + "\n")
     except OSError as error:

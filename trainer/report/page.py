@@ -1,0 +1,93 @@
+"""Fill the report's page. Whatever comes from a run is escaped, and the page may load and run nothing."""
+
+import json
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from trainer.console import redact
+from trainer.data.summary import Summary, headline
+from trainer.report.charts import charts
+from trainer.report.record import Record
+from trainer.run.manifest import Start
+from trainer.run.metrics import evaluations
+
+_SPAN_CHARACTERS = 3000
+_ENDINGS = {0: "finished", 130: "stopped by Ctrl-C", 143: "stopped by SIGTERM", 200: "lost a peer, or timed out"}
+
+
+def page(records: list[Record]) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string((Path(__file__).parent / "page.html.jinja").read_text(encoding="utf-8"))
+    return redact(
+        template.render(
+            records=records,
+            charts=charts(records),
+            differences=recipe_differences(records),
+            figures=_figures,
+            starts=_starts,
+            data_lines=lambda record: headline(Summary.model_validate(record.manifest.data_summary)),
+            shortened=_shortened,
+        )
+    )
+
+
+def _figures(record: Record) -> dict[str, str]:
+    steps, held_out, manifest = record.steps, evaluations(record.lines), record.manifest
+    seconds, tokens = (sum(line.get(key, 0) for line in steps) for key in ("seconds", "tokens"))
+
+    def first_to_last(lines: list[dict[str, Any]], key: str) -> str:
+        return " → ".join(f"{line[key]:.4f}" for line in lines[:1] + lines[1:][-1:]) or "none"
+
+    return {
+        "status": manifest.status + " (smoke run)" * manifest.smoke,
+        "steps": f"{steps[-1]['step'] if steps else 0:,} of {manifest.steps:,}",
+        "training loss": first_to_last(steps, "loss"),
+        "held-out loss": first_to_last(held_out, "eval_loss"),
+        "tokens a second": f"{tokens / seconds:,.0f}" if seconds else "none",
+        "time in steps": str(timedelta(seconds=round(seconds))),
+        "restarts": f"{len(record.restarts):,}",
+    }
+
+
+def _starts(record: Record) -> list[tuple[str, ...]]:
+    def ending(start: Start) -> str:
+        if start.exit_code is not None:
+            return _ENDINGS.get(start.exit_code, f"failed with code {start.exit_code}")
+        if start is not record.manifest.starts[-1]:
+            return "killed"
+        return "finished" if record.manifest.status == "finished" else "running, or killed"
+
+    def hardware(start: Start) -> str:
+        gpus = start.hardware.get("gpus")
+        return f"{len(gpus)}×{gpus[0]}" if gpus else f"{start.hardware.get('cores')} CPU cores"
+
+    return [
+        (s.time, f"{s.step:,}", f"{s.world_size} ({s.strategy}, {s.dtype})", hardware(s), ending(s))
+        for s in record.manifest.starts
+    ]
+
+
+def recipe_differences(records: list[Record]) -> dict[str, list[str]]:
+    """Each key that is not the same in all runs, with their values. Where a run lies is no difference."""
+    flat = []
+    for record in records:
+        manifest = record.manifest
+        sections = manifest.recipe.model_dump(mode="json", exclude={"name": True, "output": {"dir"}})
+        values = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+        values["base weights (hash)"] = manifest.model.hash[:12]
+        flat.append(values | {f"{split} examples (hash)": pin.hash[:12] for split, pin in manifest.data.items()})
+    rows = {key: [other.get(key) for other in flat] for values in flat for key in values}
+    return {
+        key: [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in row]
+        for key, row in rows.items()
+        if any(value != row[0] for value in row)
+    }
+
+
+def _shortened(text: str) -> tuple[str, int, str]:
+    """A long span's start, the number of characters left out, and its end."""
+    half = _SPAN_CHARACTERS // 2
+    return (text, 0, "") if len(text) <= _SPAN_CHARACTERS else (text[:half], len(text) - 2 * half, text[-half:])
