@@ -1,4 +1,7 @@
-"""Write the lock files under requirements/ (`make lock`). Arguments go to `uv pip compile`, e.g. `--upgrade`."""
+"""Write the lock files under requirements/ (`make lock`). Arguments go to `uv pip compile`, e.g. `--upgrade`.
+
+With `--check` alone, write nothing, and fail unless the files pin what pyproject.toml needs, with hashes.
+"""
 
 import re
 import subprocess
@@ -9,38 +12,71 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 LOCKS = ROOT / "requirements"
 HEADER = "# Written by `make lock`. Do not edit.\n"
+CONSTRAINTS = "constraints.txt"
 TORCH_AND_CUDA = re.compile(r"(torch|triton|nvidia-[\w-]+|cuda-[\w-]+)==")
+BUILD_TOOLS = re.compile(r"(editables|hatchling|packaging|pathspec|pluggy|setuptools|tomlkit|trove-classifiers|wheel)==")
+EXTRAS = ("dev", "flash-attn", "linear-attention", "trackers")
+PROJECT = ("pyproject.toml", "requirements/build.in")
+COMPILE = [sys.executable, "-m", "uv", "pip", "compile", "--universal", "--python-version=3.11", "--generate-hashes"]
+COMPILE += ["--no-header", "--no-annotate", "--quiet", "--system-certs"]
+
+Lock = dict[str, str]  # each pinned requirement, and its whole entry with the hashes
 
 
-def resolve(*extras: str, pins: Path) -> dict[str, str]:
-    """Each pinned requirement, with its hashes. Versions in `pins` are kept where they still fit."""
+def parse(text: str) -> Lock:
+    entries = re.split(r"\n(?=\w)", text.removeprefix(HEADER).strip())
+    return {entry.splitlines()[0].removesuffix(" \\"): entry for entry in entries if entry}
+
+
+def read(name: str) -> Lock:
+    return parse((LOCKS / name).read_text()) if (LOCKS / name).exists() else {}
+
+
+def resolve(*arguments: str, pins: Lock) -> Lock:
+    """Versions in `pins` are kept where they still fit."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "lock.txt"
-        output.write_text(pins.read_text() if pins.exists() else "")
-        command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "requirements/build.in"]
-        command += ["--universal", "--python-version=3.11", "--generate-hashes", "--no-header", "--no-annotate"]
-        command += [f"--extra={extra}" for extra in extras] + ["--quiet", "--system-certs", f"--output-file={output}"]
-        subprocess.run(command + (sys.argv[1:] if len(extras) > 1 else []), cwd=ROOT, check=True)
-        entries = re.split(r"\n(?=\w)", output.read_text().strip())
-    return {entry.splitlines()[0].removesuffix(" \\"): entry for entry in entries}
+        output.write_text("\n".join(pins))
+        subprocess.run([*COMPILE, *arguments, f"--output-file={output}"], cwd=ROOT, check=True)
+        return parse(output.read_text())
 
 
-def write(name: str, entries: list[str]) -> None:
-    (LOCKS / name).write_text(HEADER + "\n".join(entries) + "\n")
+def locks(options: list[str]) -> dict[str, Lock]:
+    pins = resolve(*PROJECT, *(f"--extra={extra}" for extra in EXTRAS), *options, pins=read(CONSTRAINTS))
+    base = resolve(*PROJECT, pins=pins)
+    files = {
+        CONSTRAINTS: {pin: pin for pin in pins},
+        "build.txt": {pin: entry for pin, entry in base.items() if BUILD_TOOLS.match(pin)},
+        "torch.txt": {pin: entry for pin, entry in base.items() if TORCH_AND_CUDA.match(pin)},
+        "base.txt": {pin: entry for pin, entry in base.items() if not TORCH_AND_CUDA.match(pin)},
+        "flash-attn-2.txt": resolve("--no-deps", "requirements/flash-attn-2.in", pins={}),  # clashes with flash-attn-4
+    }
+    in_base = {pin.split("==")[0] for pin in base}
+    for extra in EXTRAS:
+        whole = resolve(*PROJECT, f"--extra={extra}", pins=pins)
+        files[f"{extra}.txt"] = {pin: entry for pin, entry in whole.items() if pin.split("==")[0] not in in_base}
+    return files
+
+
+def faults(name: str, wanted: Lock) -> list[str]:
+    """A release may gain files later, so the hashes written must be among today's, and need not be all of them."""
+    found = read(name)
+    lines = [f"lacks {pin}" for pin in wanted if pin not in found]
+    for pin, entry in found.items():
+        hashes = set(re.findall(r"sha256:\w+", entry))
+        if pin not in wanted:
+            lines.append(f"has {pin}, which nothing needs")
+        elif name != CONSTRAINTS and not (hashes and hashes <= set(re.findall(r"sha256:\w+", wanted[pin]))):
+            lines.append(f"has no hash, or an unknown one, for {pin}")
+    return [f"requirements/{name} {line}" for line in lines]
 
 
 def main() -> None:
-    constraints = LOCKS / "constraints.txt"
-    write(constraints.name, list(resolve("dev", "flash-attn", "trackers", pins=constraints)))
-    base = resolve(pins=constraints)
-    write("torch.txt", [entry for pin, entry in base.items() if TORCH_AND_CUDA.match(pin)])
-    write("base.txt", [entry for pin, entry in base.items() if not TORCH_AND_CUDA.match(pin)])
-    in_base = {pin.split("==")[0] for pin in base}
-    for extra in ("dev", "flash-attn", "trackers"):
-        entries = resolve(extra, pins=constraints)
-        write(f"{extra}.txt", [entry for pin, entry in entries.items() if pin.split("==")[0] not in in_base])
-    tools = re.compile(r"(editables|hatchling|packaging|pathspec|pluggy|setuptools|tomlkit|trove-classifiers|wheel)==")
-    write("build.txt", [entry for pin, entry in base.items() if tools.match(pin)])
+    if sys.argv[1:] == ["--check"]:
+        found = [fault for name, lock in locks([]).items() for fault in faults(name, lock)]
+        sys.exit("\n".join([*found, "Run `make lock`."]) if found else 0)
+    for name, lock in locks(sys.argv[1:]).items():
+        (LOCKS / name).write_text(HEADER + "\n".join(lock.values()) + "\n")
 
 
 if __name__ == "__main__":
