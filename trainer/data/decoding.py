@@ -49,13 +49,13 @@ def detect(path: Path, name: str) -> TextFormat:
     if head.startswith(b"version https://git-lfs"):
         raise UnfitError(f"{name}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
     encoding = next((encoding for mark, encoding in _MARKS if head.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and head.count(0) > len(head) // 4:
+    if encoding == "utf-8" and (head.count(0) > len(head) // 4 or b"\n\0" in head or b"\0\n" in head):
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
 
     undecoded = decoded = bare_newlines = False
     foreign_line, line = None, 1
     with open_text(path, encoding, newline="") as text:
-        while block := text.read(1 << 20):
+        while not (decoded and bare_newlines) and (block := text.read(1 << 20)):
             block += text.read(1) if block.endswith("\r") else ""
             bare_newlines = bare_newlines or block.count("\n") > block.count("\r\n")
             if not block.isascii() and not decoded:

@@ -60,10 +60,11 @@ def text_of(value: Any, what: str, note: Note) -> str:
     if value is None:
         return ""
     if isinstance(value, int | float):
-        return json.dumps(value)
+        return value.written if isinstance(value, strict_json.Decimal) else json.dumps(value)
     if isinstance(value, list):
-        if all(isinstance(item, str) for item in value):
-            note("hold a list of strings, which is joined with line breaks")
+        if len(value) > 1 and all(isinstance(item, str) for item in value):
+            where = what if what.startswith('"') else "a message"
+            note(f"hold a list of strings in {where}, which is joined with line breaks")
             return "\n".join(value)
         return "".join(_part_text(part, what) for part in value)
     raise RowError(f"{what} is {kind_of(value)}; expected text")
@@ -89,6 +90,10 @@ def to_messages(value: Any, what: str, note: Note) -> list[Message]:
         message = _message(item, f"{prefix}message {number}", note)
         # ShareGPT writes what an assistant says, and each call that it makes, as turns of their own.
         if message.pop("continues", False) and messages and messages[-1]["role"] == "assistant":
+            if message["trained"] != messages[-1]["trained"]:
+                raise RowError(f"{prefix}message {number} is a call in the turn before it, and has another weight")
+            if "reasoning_content" in message:
+                raise RowError(f"{prefix}message {number} is a call in the turn before it; put its reasoning there")
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
             messages.append(message)
@@ -106,9 +111,14 @@ def _message(item: Any, what: str, note: Note) -> Message:
         has = "has no role" if written is None else f'has the role "{written}"'
         raise RowError(f"{what} {has}; expected system, user, assistant or tool")
     content = given.get("content", given.get("value"))
+    if content is None and (other := given.keys() & {"text", "parts", "message"}):
+        raise RowError(f'{what} has its text under "{min(other)}"; expected "content"')
 
+    calls = [call for key in ("tool_calls", "function_call") if key in given for call in _calls(given[key], what)]
     if role == "call":
-        message: Message = {"role": "assistant", "content": "", "tool_calls": _calls(content, what), "continues": True}
+        message: Message = {"role": "assistant", "content": "", "continues": True}
+        if not (calls := calls + _calls(content or [], what)):
+            raise RowError(f"{what} ({written}) holds no call")
     elif role == "tool" and _is_data(content):
         message = {"role": role, "content": _json_text(content, what)}
     else:
@@ -119,7 +129,6 @@ def _message(item: Any, what: str, note: Note) -> Message:
     if role == "user" and not message["content"].strip():
         raise RowError(f"{what} (user) has no content")
 
-    calls = [call for key in ("tool_calls", "function_call") if key in given for call in _calls(given[key], what)]
     reasoning = next((given[key] for key in ("reasoning_content", "reasoning", "thinking") if key in given), None)
     if message["role"] != "assistant":
         if calls or reasoning:
@@ -151,7 +160,8 @@ def _json_text(value: Any, what: str) -> str:
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     value = structured(value, what)
-    items = [structured(item, what) for item in (value if isinstance(value, list) else [value])]
+    listed = value if isinstance(value, list) else [] if value is None else [value]
+    items = [structured(item, what) for item in listed]
     if stray := [item for item in items if not isinstance(item, dict)]:
         raise RowError(f"{what} holds {kind_of(stray[0])}; expected objects")
     return items
@@ -161,7 +171,8 @@ def _calls(value: Any, what: str) -> list[dict[str, Any]]:
     calls = []
     for item in _objects(value, f"the tool call of {what}"):
         outer = fields(item, what)
-        function = fields(_objects(outer.get("function", outer), f"the tool call of {what}")[0], what)
+        inner = structured(outer.get("function", outer), f"the tool call of {what}")
+        function = fields(inner, what) if isinstance(inner, dict) else {}
         if not isinstance(function.get("name"), str):
             raise RowError(f"a tool call of {what} has no name")
         where = f'"arguments" of the call to {function["name"]} in {what}'
@@ -186,7 +197,8 @@ def to_tools(value: Any) -> list[Tool]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RowError(f"tool {number} has no name")
         if isinstance(function.get("parameters"), str):
-            function = function | {"parameters": structured(function["parameters"], f'"parameters" of tool {number}')}
+            parameters = structured(function["parameters"] or "{}", f'"parameters" of tool {number}')
+            function = function | {"parameters": parameters}
         tools.append({"type": "function", "function": function})
     _json_text(tools, '"tools"')
     return tools

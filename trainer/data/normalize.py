@@ -1,7 +1,9 @@
 """Tell a row's layout from its columns, and make a conversation, a pair, a document or tokens of it."""
 
+import json
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,14 @@ _NAMES = {
     "text": ("text",),
 }
 _KNOWN = {name for names in _NAMES.values() for name in names} | {"input_ids", "history"}
+_MASKS = {"completion_mask", "assistant_masks", "loss_mask"}
+_STARTS_LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value)\1\s*:""", re.IGNORECASE)
+
+
+class Normalized(NamedTuple):
+    layout: str
+    content: Content
+    unused: list[str]  # the columns that hold something, and play no part
 
 
 def is_known_column(name: str, columns: Mapping[str, str]) -> bool:
@@ -33,6 +43,7 @@ class _Row:
     def __init__(self, raw: dict[str, Any], columns: Mapping[str, str]) -> None:
         self.columns, self.headers = columns, list(raw)
         self.given = fields(raw, "the row")
+        self.used: set[str] = set()
         present = {folded(name) for name in raw}
         # OpenAI's preference layout keeps the conversation and its tools under "input".
         if "preferred_output" in present and "input" in self.given and "prompt" not in columns:
@@ -40,6 +51,7 @@ class _Row:
             if not isinstance(inner, dict):
                 raise RowError(f'"input" is {kind_of(inner)}; expected an object with "messages"')
             self.given |= fields(inner, '"input"')
+            self.used.add("input")
         claimed = {folded(theirs) for theirs in columns.values()}
         self.names: dict[str, str] = {}
         for ours, usual in _NAMES.items():
@@ -60,7 +72,15 @@ class _Row:
         return self.names.get(ours) in self.given
 
     def __getitem__(self, ours: str) -> Any:
-        return self.given.get(self.names.get(ours, ""))
+        return self.take(self.names[ours]) if ours in self.names else None
+
+    def take(self, name: str) -> Any:
+        self.used.add(name)
+        return self.given.get(name)
+
+    def unused(self) -> list[str]:
+        left = self.given.keys() - self.used
+        return [name for name in self.headers if folded(name) in left]
 
     def needed(self, ours: str) -> Any:
         if not self.has(ours) or (isinstance(self[ours], str) and not self[ours].strip()):
@@ -68,11 +88,17 @@ class _Row:
         return self[ours]
 
 
-def normalize(raw: Any, columns: Mapping[str, str], pairs: bool, note: Note) -> tuple[str, Content]:
-    """The layout's name, and the row's content. `pairs` says that the objective compares two answers."""
+def normalize(raw: Any, columns: Mapping[str, str], pairs: bool, note: Note) -> Normalized:
+    """`pairs` says that the objective compares two answers."""
     if not isinstance(raw, dict):
         raise RowError(f'the row is {kind_of(raw)}; expected an object, like {{"messages": [...]}}')
     row = _Row(raw, columns)
+    layout, content = _by_layout(row, pairs, note)
+    return Normalized(layout, content, row.unused())
+
+
+def _by_layout(row: _Row, pairs: bool, note: Note) -> tuple[str, Content]:
+    columns = row.columns
     is_pair = "chosen" in row.names and "rejected" in row.names
     if pairs:
         if not is_pair:
@@ -84,9 +110,11 @@ def normalize(raw: Any, columns: Mapping[str, str], pairs: bool, note: Note) -> 
 
     asked = columns.keys() & {"messages", "prompt", "response", "text"}
     if "input_ids" in row.given and not asked:
+        row.used |= {"input_ids", "attention_mask", "labels", *(() if "labels" in row.given else _MASKS)}
         return "pre-tokenized", _tokens(row.given)
     if "text" not in columns:
-        has_exchange = "response" in row.names and ("prompt" in row.names or row.has("messages"))
+        has_prompt = "prompt" in row.names or row.has("messages")
+        has_exchange = "response" in row.names and (has_prompt or _are_messages(row.given.get(row.names["response"])))
         if row.has("messages") and not (has_exchange and asked & {"prompt", "response"}):
             sharegpt = row.names["messages"].startswith("conversation")
             messages = _with_system(row, to_messages(row["messages"], row.names["messages"], note), note)
@@ -94,11 +122,12 @@ def normalize(raw: Any, columns: Mapping[str, str], pairs: bool, note: Note) -> 
                 messages += _turns(row["response"], "assistant", row.names["response"], note)
             return "ShareGPT" if sharegpt else "OpenAI messages", Conversation(messages, to_tools(row["tools"]))
         if has_exchange:
-            prompt = _prompt(row, note)
             answer = _turns(row.needed("response"), "assistant", row.names["response"], note)
+            first = next((at for at, turn in enumerate(answer) if turn["role"] == "assistant"), len(answer))
+            prompt = _prompt_before(row, answer[:first], answer, note)
             names = (row.names.get("prompt", "messages"), row.names["response"])
             layout = "Alpaca" if names[0] == "instruction" else "/".join(names)
-            return layout, Conversation(prompt + _after(prompt, answer), to_tools(row["tools"]))
+            return layout, Conversation(prompt + answer[first:], to_tools(row["tools"]))
     if "text" in row.names and (not is_pair or "text" in columns):
         return "text", Document(text_of(row.needed("text"), f'"{row.names["text"]}"', note))
     if is_pair:
@@ -108,6 +137,14 @@ def normalize(raw: Any, columns: Mapping[str, str], pairs: bool, note: Note) -> 
         )
     if "messages" in row.names:
         row.needed("messages")
+    if _are_messages(row.given):
+        raise RowError('the row is a single message. Write each conversation as one row: {"messages": [...]}')
+    for name, value in row.given.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            if _are_messages(value):
+                raise RowError(f"the layout is unknown: the row has {row.listed()}. Set data.columns.messages={name}")
+            if len(row.given) < 5 and _KNOWN & set(map(folded, value[0])):
+                raise RowError(f'the rows seem to be inside "{name}". Save that list alone, as JSON or JSON Lines')
     raise RowError(f"the layout is unknown: the row has {row.listed()}. Name the ones to use, like {_example(row)}")
 
 
@@ -117,28 +154,38 @@ def _example(row: _Row) -> str:
     longest = sorted(spare, key=lambda name: -len(str(row.given[folded(name)])))
     missing = [ours for ours in ("prompt", "response") if ours not in row.names]
     if len(longest) < len(missing):
-        return f"data.columns='{{text: {longest[0] if longest else 'COLUMN'}}}'"
-    chosen = sorted(longest[: len(missing)], key=row.headers.index)
-    names = row.names | dict(zip(missing, chosen, strict=True))
-    return f"data.columns='{{prompt: {names['prompt']}, response: {names['response']}}}'"
+        names = {"text": longest[0] if longest else row.names.get("prompt") or row.names.get("response", "COLUMN")}
+    else:
+        chosen = sorted(longest[: len(missing)], key=row.headers.index)
+        known = row.names | dict(zip(missing, chosen, strict=True))
+        names = {ours: known[ours] for ours in ("prompt", "response")}
+    written = (
+        f"{ours}: {name if re.fullmatch(r'[A-Za-z_][A-Za-z0-9_ ]*', name) else json.dumps(name, ensure_ascii=False)}"
+        for ours, name in names.items()
+    )
+    return f"data.columns='{{{', '.join(written)}}}'"
 
 
 def _turns(value: Any, role: str, what: str, note: Note) -> list[Message]:
     """A column that holds either messages or the text of one."""
-    if isinstance(value, str) and value.lstrip().startswith(("[{", "[\n", "[ {")):
+    if isinstance(value, str) and (start := _STARTS_LIKE_MESSAGES.match(value)):
+        if start[1] == "'" and re.search(r"'(role|from)': '(user|assistant|system|human|gpt)'", value):
+            raise RowError(f'"{what}" holds messages as Python prints them, in single quotes; use json.dumps')
         try:
             parsed = structured(value, what)
         except RowError:
             parsed = None  # text that merely starts like JSON
-        value = parsed if _are_messages(parsed) else value
-    if isinstance(value, dict) or _are_messages(value):
+        if _are_messages(parsed):
+            note(f'hold messages as JSON text in "{what}", which are read as messages')
+            value = parsed
+    if _are_messages(value):
         return to_messages(value, what, note)
     message = {"role": role, "content": text_of(value, f'"{what}"', note)}
     return [message | {"trained": True} if role == "assistant" else message]
 
 
 def _are_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
+    first = value[0] if isinstance(value, list) and value else value
     keys = {folded(key) for key in first} if isinstance(first, dict) else set()
     return {"from", "value"} <= keys or ("role" in keys and bool(keys & {"content", "tool_calls", "function_call"}))
 
@@ -157,9 +204,9 @@ def _prompt(row: _Row, note: Note) -> list[Message]:
         return _with_system(row, to_messages(row["messages"], row.names["messages"], note), note)
     turns = _turns(row.needed("prompt"), "user", row.names["prompt"], note)
     if row.names["prompt"] == "instruction" and "input" not in row.names.values():
-        extra = [text_of(row.given.get(name), f'"{name}"', note) for name in ("input", "context")]
+        extra = [text_of(row.take(name), f'"{name}"', note) for name in ("input", "context")]
         turns[-1]["content"] = "\n\n".join([turns[-1]["content"], *filter(str.strip, extra)])
-    history = structured(row.given.get("history", []), '"history"')
+    history = structured(row.take("history"), '"history"') or []
     if _are_messages(history):
         return _with_system(row, to_messages(history, "history", note) + turns, note)
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -171,39 +218,46 @@ def _prompt(row: _Row, note: Note) -> list[Message]:
     return _with_system(row, earlier + turns, note)
 
 
-def _after(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """An answer that repeats the prompt, without it."""
-    for start in (prompt, prompt[1:] if prompt[0]["role"] == "system" else prompt):
-        if start and answer[: len(start)] == start:
-            return answer[len(start) :]
-    return answer
+def _prompt_before(row: _Row, opening: list[Message], whole: list[Message], note: Note) -> list[Message]:
+    """All that comes before an answer. `opening` is what the answer's column, `whole`, holds of that itself."""
+    has_prompt = row.has("prompt") or row.has("messages")
+    if not opening and (has_prompt or "prompt" in row.names):
+        prompt = _prompt(row, note)
+    elif not opening:
+        raise RowError(f"the answer has no prompt among {row.listed()}. Name it with data.columns.prompt=COLUMN")
+    else:
+        prompt = _prompt(row, note) if has_prompt else _with_system(row, opening, note)
+    if not opening or not has_prompt:
+        return prompt
+    system = prompt[:1] if prompt[0]["role"] == "system" and opening[0]["role"] != "system" else []
+    spoken = [turn for turn in prompt if turn["role"] != "system"]
+    if prompt[-len(opening) :] == opening:
+        return prompt
+    if prompt[-1]["role"] != "user" and opening[0]["role"] != "system" and whole[: len(spoken) or None] != spoken:
+        return prompt + opening  # the answer's column goes on where the prompt ends
+    if not all(turn in whole for turn in spoken):
+        note("have a prompt that is not part of their conversation, which is trained without it")
+    return system + opening
 
 
 def _pair(row: _Row, note: Note) -> Pair:
     chosen, rejected = (_turns(row.needed(side), "assistant", row.names[side], note) for side in ("chosen", "rejected"))
-    if chosen[0]["role"] != "assistant":  # whole conversations: the prompt is what they have in common
-        limit = min(len(chosen), len(rejected)) - 1
-        shared = next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
-        prompt = chosen[:shared]
-        if prompt and (row.has("prompt") or row.has("messages")):
-            given = _prompt(row, note)
-            prompt = given if given[-len(prompt) :] == prompt else prompt
-        prompt = prompt if prompt[:1] and prompt[0]["role"] == "system" else _with_system(row, prompt, note)
-        chosen, rejected = chosen[shared:], rejected[shared:]
-    elif "prompt" in row.names or row.has("messages"):
-        prompt = _prompt(row, note)
-    else:
-        raise RowError(f"the pair has no prompt among {row.listed()}. Name it with data.columns.prompt=COLUMN")
+    limit = min(len(chosen), len(rejected)) - 1 if chosen[0]["role"] != "assistant" else 0
+    # Of whole conversations, the prompt is what they have in common.
+    shared = next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
+    prompt = _prompt_before(row, chosen[:shared], chosen, note) if shared or chosen[0]["role"] == "assistant" else []
+    chosen, rejected = chosen[shared:], rejected[shared:]
     if not prompt or any(answer[0]["role"] != "assistant" for answer in (chosen, rejected)):
         raise RowError("chosen and rejected must share one prompt, and differ from an assistant's message on")
     if chosen == rejected:
-        note("have the same chosen and rejected answer, so they teach no preference")
+        note("have the same chosen and rejected answer, and so no preference to teach")
     return Pair(prompt, chosen, rejected, to_tools(row["tools"]))
 
 
 def _integers(given: dict[str, Any], name: str, length: int | None = None) -> Any:
     values = structured(given[name], f'"{name}"')
-    if not isinstance(values, list) or not values or not set(map(type, values)) <= {int, bool}:
+    kinds = {int} if name in ("input_ids", "labels") else {int, bool}
+    if not isinstance(values, list) or not values or not set(map(type, values)) <= kinds:
         raise RowError(f'"{name}" is not a list of whole numbers')
     if length is not None and len(values) != length:
         raise RowError(f'"{name}" has {len(values)} values and "input_ids" {length}')
@@ -226,7 +280,7 @@ def _tokens(given: dict[str, Any]) -> Tokens:
                 f"label {at} is {labels[at]} and its token {ids[at]}; labels are input_ids or -100, unshifted"
             )
     else:
-        for name in given.keys() & {"completion_mask", "assistant_masks", "loss_mask"}:
+        for name in given.keys() & _MASKS:
             trained &= _integers(given, name, len(ids)) != 0
     kept = np.flatnonzero(real)
     if not kept.size or kept[-1] - kept[0] + 1 != kept.size:

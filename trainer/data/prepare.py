@@ -11,6 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,10 @@ class Input:
     digest: str
     columns: dict[Any, str]
 
+    @property
+    def is_tsv(self) -> bool:
+        return ".tsv" in self.file.name.lower()
+
 
 @dataclass(frozen=True)
 class _Chunk:
@@ -56,7 +61,7 @@ def prepare(inputs: list[Input], renderer: Renderer, pairs: bool, max_rows: int 
     data, tokenizer = renderer.data, renderer.tokenizer
     key = {
         "code": _code_digest(),
-        "inputs": [(item.digest, format_of(item.file.name), ".tsv" in item.file.name, item.columns) for item in inputs],
+        "inputs": [(item.digest, format_of(item.file.name), item.is_tsv, item.columns) for item in inputs],
         "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, renderer.vocabulary],
         "template": [renderer.templates.source, renderer.templates.tool_source],
         "settings": [pairs, max_rows, data.text_unit, data.train_on, data.max_length, data.max_prompt_length],
@@ -84,7 +89,7 @@ def prepare(inputs: list[Input], renderer: Renderer, pairs: bool, max_rows: int 
 def _code_digest() -> str:
     """A change to how rows are read or rendered must never be served from an older cache."""
     sources = [path for path in sorted(Path(__file__).parent.iterdir()) if path.suffix in (".py", ".jinja")]
-    return files.value_digest([files.file_digest(path) for path in sources])
+    return files.value_digest([*map(files.file_digest, sources), *map(version, ("tokenizers", "transformers"))])
 
 
 def _locked(folder: Path) -> Any:
@@ -124,9 +129,12 @@ def _write(folder: Path, inputs: list[Input], renderer: Renderer, pairs: bool, m
             notes=tally.notes,
             file_notes=sorted(file_notes),
             stops=sorted(tally.stops),
+            unused_columns=sorted(tally.unused),
             problems=problems,
             sizes=writer.sizes,
         )
+    if changed := [item.file.name for item in inputs if files.file_digest(item.file.path) != item.digest]:
+        raise UnfitError(f"{changed[0]}: the file changed while it was read. Start again once it is written.")
     (folder / "contents.json").write_text(contents.model_dump_json(indent=2), encoding="utf-8")
 
 
@@ -166,11 +174,12 @@ def _render(chunk: _Chunk, columns: dict[Any, str], renderer: Renderer, pairs: b
             if isinstance(raw, dict) and _rough_size(raw) > strict_json.MAX_ROW_CHARACTERS:
                 raise RowError(strict_json.TOO_LARGE)
             values = strict_json.loads(raw) if isinstance(raw, str) else raw
-            layout, content = normalize(values, columns, pairs, notes.add)
+            layout, content, unused = normalize(values, columns, pairs, notes.add)
             if (example := renderer.example(content, own)) is not None:
                 examples.append((chunk.file, line, example))
             own.layouts[layout] += 1
             own.notes.update(notes)
+            own.unused.update(name[:40].encode(errors="replace").decode() for name in unused)
             tally.add(own)
         except RowError as error:
             tally.counts["bad"] += 1

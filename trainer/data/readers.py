@@ -1,17 +1,16 @@
 """Read the rows of one file, each with its line, with no value changed on the way."""
 
-import csv
 import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from trainer.data import decoding
+from trainer.data import decoding, strict_json
 from trainer.data.strict_json import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE
+from trainer.data.tables import table_rows
 from trainer.errors import RowError, UnfitError
 
 Row = tuple[int, str | dict[str, Any] | RowError]
@@ -52,7 +51,7 @@ def read_rows(path: Path, name: str, options: ReadOptions) -> Iterator[Row]:
             if kind == "json":
                 yield from _json_rows(file, name)
             elif kind == "table":
-                yield from _table_rows(file, name, options)
+                yield from table_rows(file, name, options.is_known_column, options.note)
             else:
                 yield from _text_rows(file, options.text_unit)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
@@ -73,17 +72,26 @@ def _lines(file: IO[str]) -> Iterator[tuple[int, str | RowError]]:
 
 def _json_rows(file: IO[str], name: str) -> Iterator[Row]:
     """The content tells JSON Lines from an array or an object, whatever the file's ending."""
-    head = [line.strip() for line in file.read(1 << 20).split("\n") if line.strip()]
+    head = file.read(1 << 20).lstrip()
     file.seek(0)
-    opens_array = bool(head) and re.match(r"\[\s*($|\{|\]$)", head[0]) is not None
-    spans_lines = len(head) > 1 and head[0].startswith("{") and not head[0].endswith("}") and head[1][0] != "{"
-    if opens_array or spans_lines or (len(head) > 1 and head[0].startswith("{") and head[0].endswith("[")):
+    if re.match(r"\[\s*($|[{\]])", head) or _spans_lines(head):
         yield from _json_values(file, name)
         return
     for number, line in _lines(file):
         # Files that were joined with `cat` have a byte order mark in mid-file.
         if isinstance(line, RowError) or (line := line.lstrip("\ufeff").strip(" \t")).strip():
             yield number, line
+
+
+def _spans_lines(head: str) -> bool:
+    """Whether the first object is spread over several lines, and is not a broken line of JSON Lines."""
+    first, _, rest = head.partition("\n")
+    if not first.startswith("{") or not rest.strip():
+        return False
+    try:
+        return json.JSONDecoder().raw_decode(head)[1] > len(first)
+    except (ValueError, RecursionError):
+        return not first.rstrip().endswith("}") and not rest.lstrip("\n").startswith("{")
 
 
 _BLANK = re.compile(r"[ \t\r\n]*")
@@ -166,51 +174,6 @@ def _text_rows(file: IO[str], unit: str) -> Iterator[Row]:
         yield document()
 
 
-_HEADER_WITHIN_ROWS = 20
-
-
-def _find_header(file: IO[str], name: str, options: ReadOptions) -> tuple[str, int]:
-    """The delimiter and the header's row: those under which most columns are known, else most cells are filled."""
-    head = file.read(1 << 16).splitlines(keepends=True)
-    file.seek(0)
-    delimiters = "\t,;|" if ".tsv" in name.lower() else ",;\t|"
-    scored = []
-    for delimiter in delimiters:
-        for index, cells in enumerate(islice(csv.reader(head, delimiter=delimiter), _HEADER_WITHIN_ROWS)):
-            known = sum(map(options.is_known_column, cells))
-            names = sum(0 < len(cell.strip()) <= 40 for cell in cells)
-            scored.append((min(known, 2), names if not known else 0, -index, known, len(cells), delimiter))
-    best = max(scored, key=lambda score: score[:5], default=(0, 0, 0, 0, 0, ","))
-    return best[5], -best[2]
-
-
-def _table_rows(file: IO[str], name: str, options: ReadOptions) -> Iterator[Row]:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    delimiter, header_row = _find_header(file, name, options)
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
-    line = 1
-    try:
-        above = list(islice(reader, header_row))
-        if any(cell.strip() for cells in above for cell in cells):
-            options.note(f"{name}: the header is on line {reader.line_num + 1}; what stands above it is not data")
-        header = [cell.strip() for cell in next(reader, [])]
-        if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
-            raise UnfitError(f'{name}:{reader.line_num}: the header names "{repeated[0]}" twice. Rename one column.')
-        width = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
-        line = reader.line_num + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
-                if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-                    cause = f"the row has {len(cells)} cells and the header {width}"
-                    yield line, RowError(f"{cause}; a value that holds {delimiter!r} or a line break needs quotes")
-                else:
-                    yield line, {column: cell for column, cell in zip(header, cells, strict=False) if column}
-            line = reader.line_num + 1
-    except csv.Error as error:
-        cause = TOO_LARGE if "field limit" in str(error) else f"a quote is left open or stands in mid-value ({error})"
-        raise UnfitError(f'{name}:{line}: {cause}.\nQuote the whole value, and write each " in it as "".') from error
-
-
 def _columnar_rows(path: Path, name: str, kind: str) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
@@ -225,18 +188,41 @@ def _columnar_rows(path: Path, name: str, kind: str) -> Iterator[Row]:
                 batches = map(whole.get_batch, range(whole.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(source)
-        slices = (batch.slice(start, 64) for batch in batches for start in range(0, len(batch), 64))
-        rows = (row for part in slices for row in part.to_pylist(maps_as_pydicts="strict"))
-        for number, row in enumerate(rows, 1):
-            yield number, {column: _without_null_fields(value) for column, value in row.items()}
+        number = 0
+        for batch in batches:
+            restorers = {field.name: _restorer(field.type) for field in batch.schema}
+            for start in range(0, len(batch), 64):
+                for row in batch.slice(start, 64).to_pylist(maps_as_pydicts="strict"):
+                    number += 1
+                    try:
+                        yield number, {column: _restored(value, restorers[column]) for column, value in row.items()}
+                    except RowError as error:
+                        yield number, error
     except (pyarrow.ArrowException, KeyError) as error:
         raise UnfitError(f"{name}: this is not a whole {kind.title()} file ({error}).") from error
 
 
-def _without_null_fields(value: Any) -> Any:
-    """Arrow gives every struct of a column the fields of all of them; those that a row never had are null."""
-    if isinstance(value, dict):
-        return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int):
-        return [_without_null_fields(item) for item in value]
-    return value
+_Restorer = Callable[[Any], Any] | None
+
+
+def _restored(value: Any, restorer: _Restorer) -> Any:
+    return value if value is None or restorer is None else restorer(value)
+
+
+def _restorer(kind: Any) -> _Restorer:
+    """What undoes Arrow's changes to a value of this type, if it makes any.
+
+    Every struct of a column gets the fields of all of them, null where a row never had one. And `datasets` stores
+    values of mixed types as JSON text.
+    """
+    import pyarrow
+
+    if isinstance(kind, pyarrow.JsonType):
+        return strict_json.loads
+    if isinstance(kind, pyarrow.StructType):
+        fields = {field.name: _restorer(field.type) for field in kind}
+        return lambda value: {key: _restored(item, fields[key]) for key, item in value.items() if item is not None}
+    is_list = isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType)
+    if is_list and (inner := _restorer(kind.value_type)):
+        return lambda value: [_restored(item, inner) for item in value]
+    return None

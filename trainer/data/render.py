@@ -17,6 +17,8 @@ from trainer.data.turns import Passage, Turns
 from trainer.errors import RowError, UnfitError
 from trainer.recipe.schema import Data
 
+_UNUSED_LISTED = 20
+
 
 @dataclass
 class Tally:
@@ -26,12 +28,15 @@ class Tally:
     layouts: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     stops: set[str] = field(default_factory=set)
+    unused: set[str] = field(default_factory=set)  # columns
 
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.layouts.update(other.layouts)
         self.notes.update(other.notes)
         self.stops |= other.stops
+        if not other.unused <= self.unused:
+            self.unused = set(sorted(self.unused | other.unused)[:_UNUSED_LISTED])
 
 
 class Renderer:
@@ -60,6 +65,8 @@ class Renderer:
         """None where the row is left out; `tally` counts why."""
         if isinstance(content, Tokens):
             sequences = [content]
+            if len(content) > 1 and content.ids[0] == content.ids[1] == self._bos:
+                tally.notes["start with two BOS tokens, which stay, since the tokens are given"] += 1
         elif isinstance(content, Document):
             sequences = [self._document(content.text, tally)]
         elif isinstance(content, Conversation):

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from trainer.recipe.schema import Source
 SAMPLES = Path(__file__).parent / "samples"
 SAMPLE_PREFIX = "sample:"
 _HELD_OUT_SPLITS = ("test", "validation")
+_NAMED_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def find(source: Source, key: str, pins: Mapping[str, str]) -> Found:
         return Found(source, [_readable(path, key)])
     if is_glob:
         matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-        if files := [_readable(match, key) for match in matches if match.is_file()]:
+        if files := [_readable(match, key) for match in matches if not match.is_dir()]:
             return Found(source, files)
         raise UnfitError(f'{key}: no file matches "{source.path}" (from {Path.cwd()}).')
     if hub.looks_like_id(source.path) and not format_of(source.path):
@@ -85,6 +87,8 @@ def _readable(path: Path, key: str) -> DataFile:
         raise UnfitError(
             f"{key}: {path} has an ending that is not read. Save it as one of {', '.join(FORMATS)} (or with .gz)."
         )
+    if not path.exists():
+        raise UnfitError(f"{key}: {path} is missing, or is a link that leads nowhere.")
     if not os.access(path, os.R_OK):
         raise UnfitError(f"{key}: {path} may not be read by this user.")
     return DataFile(path, str(path))
@@ -117,15 +121,23 @@ def _folder(source: Source, folder: Path, key: str) -> Found:
     except (ValueError, KeyError, TypeError, OSError) as error:
         raise UnfitError(f"{key}: {folder} is not a whole save_to_disk folder ({error!r}). Save it again.") from error
 
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    # Unlike rglob, this follows links to folders, and leaves hidden files out.
+    entries = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
+    paths = sorted(folder / entry for entry in entries if not (folder / entry).is_dir())
     data = [path for path in paths if format_of(path.name) and path.stem.upper() not in ("README", "LICENSE")]
     data = [path for path in data if format_of(path.name) != "text"] or data  # notes beside a data set are not data
     if not data:
         raise UnfitError(f"{key}: {folder} holds no file ending in {', '.join(FORMATS)}.")
     others = [path.name for path in sorted(set(paths) - set(data))]
-    note = f"not read in {folder}: {', '.join(others[:5])}{' and more' * (len(others) > 5)}" if others else None
-    return Found(source, [_readable(path, key) for path in data], note=note)
+    notes = [f"not read in {folder}: {_some(others)}"] if others else []
+    names = [str(path.relative_to(folder)) for path in data]
+    if key == "data.train" and 0 < len(held_out := list(filter(_NAMED_HELD_OUT.search, names))) < len(names):
+        notes.append(f"trained on with the rest of {folder}, though named like held-out data: {_some(held_out)}")
+    return Found(source, [_readable(path, key) for path in data], note="; ".join(notes) or None)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + " and more" * (len(names) > 5)
 
 
 def _without_splits(source: Source, key: str) -> Found:
@@ -136,8 +148,8 @@ def _without_splits(source: Source, key: str) -> Found:
 
 def _hub_data_set(source: Source, key: str, pins: Mapping[str, str]) -> Found:
     """`datasets` says which files make up the split. They are read here, since its loaders change values."""
-    import datasets
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
     commit, listing = hub.resolve(source.path, "dataset", pins.get(pin_name(source), source.revision))
     snapshot = hub.snapshot_folder(source.path, "dataset", commit)
@@ -148,10 +160,16 @@ def _hub_data_set(source: Source, key: str, pins: Mapping[str, str]) -> Found:
     elif listing is None:
         raise ConnectionError(source.path)
     else:
+        import datasets
+
         try:
             builder = datasets.load_dataset_builder(source.path, source.config, revision=commit)
-        except (ValueError, FileNotFoundError) as error:
-            raise UnfitError(f"{key}: {source.path}: {error}\nIf it has several configs, set data.config.") from error
+        except (ValueError, FileNotFoundError, RuntimeError) as error:
+            if isinstance(error.__context__, GatedRepoError):
+                raise error.__context__ from None
+            cause = str(error).partition("\nExample of usage")[0].replace("\n", " ").rstrip(".")
+            advice = "\nSet data.config to one of them." if "onfig" in cause else ""
+            raise UnfitError(f"{key}: {source.path}: {cause}.{advice}") from error
         files = builder.config.data_files.items()
         splits = {str(split): [url.partition(f"@{commit}/")[2] for url in urls] for split, urls in files}
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -162,5 +180,7 @@ def _hub_data_set(source: Source, key: str, pins: Mapping[str, str]) -> Found:
     if unread := [name for name in names if format_of(name) is None]:
         raise UnfitError(f"{key}: {source.path} holds {unread[0]}, and only {', '.join(FORMATS)} are read.")
     if not all((snapshot / name).is_file() for name in names):
+        if listing is None:
+            raise ConnectionError(source.path)
         snapshot_download(source.path, repo_type="dataset", revision=commit, allow_patterns=[*map(glob.escape, names)])
     return Found(source, [DataFile(snapshot / name, f"{source.path}/{name}") for name in names], commit)

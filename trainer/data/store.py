@@ -37,6 +37,7 @@ class Contents(BaseModel):
     notes: dict[str, int]
     file_notes: list[tuple[int, str]]
     stops: list[str]
+    unused_columns: list[str]
     problems: list[tuple[int, int, str]]
     sizes: dict[str, int]
 

@@ -22,14 +22,25 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+class Decimal(float):
+    """A number with a point or an exponent. As an answer, 1.50 is trained as written, and not as 1.5."""
+
+    written: str
+
+    def __new__(cls, written: str) -> "Decimal":
+        number = super().__new__(cls, written)
+        number.written = str(written)
+        return number
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Decimal)
 
 
 def loads(text: str, what: str = "the row") -> Any:
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise RowError(f"{what} is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from error
+        raise RowError(f"{what} is not valid JSON ({_fault(text, error)})") from error
     except RecursionError as error:
         raise RowError(TOO_DEEP) from error
     except ValueError as error:  # Python's limit on the digits of an integer
@@ -37,6 +48,12 @@ def loads(text: str, what: str = "the row") -> Any:
     if text.count("[") + text.count("{") > MAX_DEPTH:
         _check_depth(value)
     return value
+
+
+def _fault(text: str, error: json.JSONDecodeError) -> str:
+    if text[error.pos : error.pos + 1] == "'":
+        return "it has single quotes, as Python prints values; write it with json.dumps"
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
 
 
 def _check_depth(value: Any) -> None:

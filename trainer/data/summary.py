@@ -1,5 +1,6 @@
 """The figures about a recipe's data that `check` prints and a run records."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -54,7 +55,9 @@ def summarize(corpus: Corpus, notes: list[str]) -> Summary:
     buckets, sizes = np.unique(2 ** np.ceil(np.log2(lengths)).astype(np.int64), return_counts=True)
     notes = list(notes)
     for store in corpus.stores:
-        notes += file_notes(store) + [f"{rows:,} rows {text}" for text, rows in store.contents.notes.items()]
+        notes += file_notes(store) + [_counted(rows, f"rows {text}") for text, rows in store.contents.notes.items()]
+    if unused := train.store.contents.unused_columns:
+        notes.append(f"columns that are not used: {', '.join(unused)}")
     return Summary(
         layouts=train.store.contents.layouts,
         rows=counts["rows"],
@@ -81,6 +84,15 @@ def summarize(corpus: Corpus, notes: list[str]) -> Summary:
         notes=list(dict.fromkeys(notes)),
         problems=[problem for store in corpus.stores for problem in store.problems][:PROBLEMS_LISTED],
     )
+
+
+def _counted(count: int, text: str) -> str:
+    """`text` is like "rows are bad", and is put in the singular for one."""
+    if count == 1:
+        verbs = {"are": "is", "have": "has"}
+        text = re.sub(r"\b(row|example)s (\w+)", lambda m: f"{m[1]} {verbs.get(m[2], m[2] + 's')}", text, count=1)
+        text = text.replace(" and are ", " and is ")
+    return f"{count:,} {text}"
 
 
 def _skipped(counts: Counter[str]) -> int:
@@ -120,7 +132,7 @@ def headline(summary: Summary) -> list[str]:
     return [
         f"Data: {s.examples:,} examples, {held_out}; {s.tokens:,} tokens, {s.target_tokens:,} trained",
         f"  layout: {layouts}",
-        *(f"  {count:,} {text}" for count, text in findings if count),
+        *(f"  {_counted(count, text)}" for count, text in findings if count),
         *(f"  {note}" for note in s.notes),
     ]
 
@@ -128,6 +140,9 @@ def headline(summary: Summary) -> list[str]:
 def objection(summary: Summary, on_bad_row: str) -> str | None:
     """Why this data cannot be trained on, if so."""
     bad = summary.bad_rows + summary.eval_bad_rows
+    causes = {problem.message for problem in summary.problems}
+    if summary.bad_rows == summary.rows > 1 and len(causes) == 1 and re.search(r"data\.columns|objective", *causes):
+        return f"{listed(summary.problems[:1])}\nNone of the {summary.rows:,} rows can be trained."
     if bad and (on_bad_row == "error" or not summary.examples):
         more = f"... and {bad - len(summary.problems):,} more\n" if bad > len(summary.problems) else ""
         advice = ", or set data.on_bad_row=skip" if summary.examples else ""

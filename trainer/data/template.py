@@ -13,7 +13,6 @@ from trainer.data.examples import Message, Tool
 from trainer.errors import RowError, UnfitError
 from trainer.recipe.text import read as read_text
 
-_ALIASES = {"chatml": "qwen2_5"}
 _CHOICES = (
     "Set data.chat_template to llama3, mistral, gemma3 or chatml, to a Jinja file of your own, or to none, which "
     "trains prompts and answers as plain text."
@@ -22,6 +21,10 @@ _PLAIN = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message['content'] }}"
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% elif message['role'] == 'system' %}{{ '\\n\\n' }}"
     "{% endif %}{% endfor %}"
+)
+_CHATML = (
+    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 _MARK = re.compile(r"zq\d+qz")
 
@@ -33,7 +36,7 @@ def named_template(name: str) -> str | None:
     """A model's own template from TRL's collection. The file is read directly, since importing it loads torch."""
     spec = importlib.util.find_spec("trl")
     assert spec is not None and spec.origin is not None
-    path = Path(spec.origin).parent / "chat_templates" / f"{_ALIASES.get(name, name)}.jinja"
+    path = Path(spec.origin).parent / "chat_templates" / f"{name}.jinja"
     return path.read_text(encoding="utf-8") if re.fullmatch(r"\w+", name) and path.is_file() else None
 
 
@@ -42,8 +45,8 @@ def choose(setting: str, tokenizer: Any) -> "Templates":
     if setting == "auto":
         own = tokenizer.chat_template
         sources = own if isinstance(own, dict) else {"default": own}
-    elif setting == "none":
-        sources = {"default": _PLAIN}
+    elif setting in ("none", "chatml"):
+        sources = {"default": _PLAIN if setting == "none" else _CHATML}
     elif Path(setting).expanduser().is_file():
         sources = {"default": read_text(Path(setting).expanduser()).replace("\r\n", "\n")}
     elif source := named_template(setting):
@@ -146,7 +149,7 @@ class Template:
                 **self._special_tokens,
                 **options,
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             line = f" (template line {error.lineno})" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise RowError(f"the chat template refuses it: {str(error).rstrip('.!')}{line}") from error
         return str(rendered[0][0])

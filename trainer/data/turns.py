@@ -5,6 +5,7 @@ turn, up to and including the token that stops generation. Turns whose prompts e
 template that rewrites earlier turns (most drop their reasoning) gives several, which share their common start.
 """
 
+import json
 import re
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -32,6 +33,16 @@ def _alike(first: str, second: str) -> int:
     return bisect_left(range(1, len(first) + 1), True, key=lambda length: not second.startswith(first[:length]))
 
 
+def _refuse_altered_reply(message: Message, index: int, written: str) -> None:
+    """Probing shows what a template always drops. This catches what it drops of some texts, like a second thought."""
+    for piece in [*re.split("</?think>", message["content"]), message.get("reasoning_content", "")]:
+        if (piece := piece.strip()) not in written and json.dumps(piece, ensure_ascii=False)[1:-1] not in written:
+            raise RowError(
+                f"the chat template would drop or alter {piece[:40]!r} in message {index + 1} (assistant); "
+                "set data.chat_template to one that shows it"
+            )
+
+
 class Turns:
     def __init__(self, template: Template, control: re.Pattern[str], eos: str | None, has_tools: bool) -> None:
         self.template, self._control, self._eos, self._has_tools = template, control, eos, has_tools
@@ -41,12 +52,19 @@ class Turns:
         whole = self.template.render(messages, tools)
         self._refuse_dropped_content(messages, len(tools), trained)
         quick = self._by_delimiters(whole, messages, trained) if plain else None
-        return quick or self.turn_by_turn(whole, messages, tools, trained)
+        passages = quick or self.turn_by_turn(whole, messages, tools, trained)
+        replies = (passage.text[start:end] for passage in passages for start, end in passage.spans)
+        for index, reply in zip(trained, replies, strict=True):
+            _refuse_altered_reply(messages[index], index, reply)
+        return passages
 
     def whole(self, messages: list[Message], tools: list[Tool]) -> Passage:
         """The conversation as one passage with every token trained."""
         text = self.template.render(messages, tools)
         self._refuse_dropped_content(messages, len(tools), None)
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                _refuse_altered_reply(message, index, text)
         stops: set[str] = set()
         if messages[-1]["role"] == "assistant":
             text, _, stop = self._stopped(text, 0, messages[-1])
