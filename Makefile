@@ -1,9 +1,14 @@
-RECIPE ?= quickstart
 BIN := .venv/bin
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' trainer/__init__.py)
+REPOSITORY = $(if $(REGISTRY),$(REGISTRY:/=)/)recipe-trainer
+TAG = $(VERSION)
+IMAGE = $(REPOSITORY):$(TAG)
+FLASH_ATTN = 4
+SMOKE_FLAG = $(if $(filter-out 0,$(SMOKE)),--smoke)
 export PYTHON
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train test lint lock bench gpu-check
+.PHONY: help setup train test test-slow test-cluster test-image lint lint-image lock manifests build push deploy bench soak gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -18,11 +23,21 @@ setup: .venv/.base ## Create .venv from the lock files, with .venv/bin/trainer
 	@scripts/setup.sh dev trackers
 	@touch $@
 
-train: .venv/.base ## Train RECIPE=quickstart; SMOKE=1 runs a miniature; ARGS="key=value ..." overrides keys
-	$(BIN)/trainer train $(RECIPE) $(if $(filter-out 0,$(SMOKE)),--smoke) $(ARGS)
+train: ## Train RECIPE=quickstart, in the image where Docker has GPUs; SMOKE=1 runs a miniature; ARGS="key=value ..."
+	@scripts/train.sh $(IMAGE) $(or $(RECIPE),quickstart) $(SMOKE_FLAG) $(ARGS)
 
 test: .venv/.dev ## Run the tests that need no GPU
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-slow: .venv/.dev ## Run the tests that start many launchers or the real model
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-cluster: .venv/.dev ## Test the jobs on a Kubernetes control plane and a Slurm, both on loopback
+	@scripts/cluster-tools.sh
+	$(BIN)/pytest -n 2 --dist loadfile tests/cluster $(ARGS)
+
+test-image: .venv/.dev ## Build the image with buildah on a stand-in base, and run every recipe's smoke run in it
+	$(BIN)/pytest tests/image $(ARGS)
 
 lint: .venv/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -30,11 +45,36 @@ lint: .venv/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+lint-image: .venv/.dev ## Run hadolint, and check that the lock files match pyproject.toml
+	$(BIN)/hadolint Dockerfile
+	$(BIN)/python scripts/lock.py --check
+
 lock: .venv/.dev ## Write requirements/*.txt again; ARGS=--upgrade moves the unpinned packages
 	$(BIN)/python scripts/lock.py $(ARGS)
 
-bench: .venv/.base ## Time optimizer steps beside TRL, on ARGS="FILE..." or the files in TRAINER_SHARED
-	$(BIN)/python -m benchmarks.steps $(ARGS)
+manifests: .venv/.base ## Write k8s/ again
+	$(BIN)/python scripts/manifests.py
+
+build: ## Build the image; FLASH_ATTN=2 for GPUs before Hopper
+	docker build --tag $(IMAGE) --build-arg FLASH_ATTN=$(FLASH_ATTN) --build-arg VERSION=$(VERSION) \
+		--build-arg REVISION=$(shell git describe --always --dirty --abbrev=12 2>/dev/null || echo unknown) $(BUILD_ARGS) .
+
+push: ## Build the image, and push it to REGISTRY=registry.example.com/team
+	@[ -n "$(REGISTRY)" ] || { echo "Name your registry: REGISTRY=registry.example.com/team" >&2; exit 2; }
+	@$(MAKE) --no-print-directory build
+	docker push $(IMAGE)
+
+deploy: push .venv/.base ## Push the image, and submit RECIPE=zen-coder-flash by the image's digest; ARGS="--pool gke ..."
+	@pinned=$$(docker inspect --format '{{range .RepoDigests}}{{println .}}{{end}}' $(IMAGE) \
+		| grep -F -m 1 '$(REPOSITORY:docker.io/%=%)@sha256:') || { echo "Docker has no digest of $(IMAGE)." >&2; exit 1; }; \
+	echo "Deploying $$pinned" >&2; \
+	$(BIN)/trainer k8s submit $(or $(RECIPE),zen-coder-flash) --image "$$pinned" $(SMOKE_FLAG) $(ARGS)
+
+bench: .venv/.base ## Run the benchmarks; ARGS=--help lists them
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/.dev ## Stop and kill runs at random moments, and check that each resumes to the same result
+	$(BIN)/python scripts/soak.py $(ARGS)
 
 gpu-check: ## Run the GPU tests offline and write gpu-check.json
 	@nvidia-smi -L >/dev/null 2>&1 || { echo "gpu-check needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 2; }

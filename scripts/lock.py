@@ -14,7 +14,9 @@ LOCKS = ROOT / "requirements"
 HEADER = "# Written by `make lock`. Do not edit.\n"
 CONSTRAINTS = "constraints.txt"
 TORCH_AND_CUDA = re.compile(r"(torch|triton|nvidia-[\w-]+|cuda-[\w-]+)==")
-BUILD_TOOLS = re.compile(r"(editables|hatchling|packaging|pathspec|pluggy|setuptools|tomlkit|trove-classifiers|wheel)==")
+BUILD_TOOLS = re.compile(
+    r"(editables|hatchling|packaging|pathspec|pluggy|setuptools|tomlkit|trove-classifiers|wheel)=="
+)
 EXTRAS = ("dev", "flash-attn", "linear-attention", "trackers")
 PROJECT = ("pyproject.toml", "requirements/build.in")
 COMPILE = [sys.executable, "-m", "uv", "pip", "compile", "--universal", "--python-version=3.11", "--generate-hashes"]

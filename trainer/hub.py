@@ -1,5 +1,6 @@
 """Reach the Hugging Face Hub, and say plainly why when that fails."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +12,26 @@ from huggingface_hub import HfApi, constants, errors, get_token
 from trainer.console import warn
 from trainer.errors import UnfitError
 
+SECRET_VARIABLE = "TRAINER_SECRET_NAME"  # in a pod: the Kubernetes secret from which HF_TOKEN comes
 _TIMEOUT_SECONDS = 20
 UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, ConnectionError)
 
 
 def looks_like_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None
+
+
+def _access_advice() -> str:
+    secret = os.environ.get(SECRET_VARIABLE)
+    if not secret:
+        return "Check that your token may read it." if get_token() else "If it is private or gated, set HF_TOKEN."
+    if get_token():
+        return f'Check that HF_TOKEN in the Kubernetes secret "{secret}" may read it.'
+    return (
+        f'If it is private or gated, it needs HF_TOKEN, which this pod takes from the Kubernetes secret "{secret}". '
+        f"Create that in the job's namespace, then delete the job and start it again:\n"
+        f"  kubectl create secret generic {secret} --from-literal=HF_TOKEN=..."
+    )
 
 
 @contextmanager
@@ -32,8 +47,7 @@ def explained(what: str) -> Iterator[None]:
             raise UnfitError(f"{what}: the Hub answered with HTTP {status}. Try again later.") from error
         cause = "is gated: accept its terms on the Hub" if isinstance(error, errors.GatedRepoError) else None
         cause = cause or f"is not on this disk, and the Hub does not serve it (HTTP {status}). Check the name"
-        access = "Check that your token may read it." if get_token() else "If it is private or gated, set HF_TOKEN."
-        raise UnfitError(f"{what} {cause}.\n{access}") from error
+        raise UnfitError(f"{what} {cause}.\n{_access_advice()}") from error
     except UNREACHABLE as error:
         cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"{constants.ENDPOINT} cannot be reached"
         raise UnfitError(f"{what} is not on this disk, and {cause}.\nConnect, or name a local path.") from error

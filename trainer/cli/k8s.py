@@ -1,6 +1,204 @@
+"""Commands that run recipes on Kubernetes."""
+
+import json
+import re
+import shlex
+import sys
+import textwrap
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
 import click
+
+from trainer import __version__
+from trainer.cli.common import F, json_option, smoke_option
+from trainer.console import say, warn
+from trainer.errors import TrainerError
+
+if TYPE_CHECKING:
+    from trainer.kube.client import Cluster
+    from trainer.kube.job import Job
+
+DEFAULT_IMAGE = f"recipe-trainer:{__version__}"
+
+
+def _all_of(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _image(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    if not re.fullmatch(r"[\w/.][\w./:@#+-]*", value):
+        raise click.BadParameter("expected a reference like registry.example.com/team/recipe-trainer:TAG.")
+    return value
+
+
+def warn_of_default_image(image: str) -> None:
+    if image == DEFAULT_IMAGE:
+        warn(f"the image {image} names no registry, so the nodes cannot pull it. --image names yours.")
+
+
+job_arguments = _all_of(
+    click.argument("recipe"),
+    click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]..."),
+    click.option("--nodes", type=click.IntRange(min=1), default=1, show_default=True, help="How many nodes."),
+    click.option("--image", default=DEFAULT_IMAGE, show_default=True, metavar="REF", callback=_image),
+    click.option("--name", help="The job's name.  [default: the recipe's]"),
+    click.option("--launcher", type=click.Choice(["torchrun", "deepspeed"]), help="What starts the ranks."),
+    smoke_option,
+)
+_namespace_option = click.option("-n", "--namespace", help="[default: the context's]")
+_context_option = click.option("--context", help="Of the kubeconfig.  [default: the current one]")
+_job_options = _all_of(
+    job_arguments,
+    click.option("--gpus", type=click.IntRange(min=1), help="GPUs on each node.  [default: all of the pool's]"),
+    click.option("--kind", type=click.Choice(["pytorchjob", "trainjob"]), default="pytorchjob", show_default=True),
+    click.option("--pool", default="plain", show_default=True, help="plain, nebius, gke, eks, or a YAML file."),
+    click.option("--infiniband", is_flag=True, help="Join the nodes by InfiniBand; needs a privileged namespace."),
+    click.option("--claim", help="An existing volume claim.  [default: one named after the job]"),
+    click.option("--secret", default="trainer-secrets", show_default=True, help="Holds HF_TOKEN and WANDB_API_KEY."),
+    click.option("--queue", help="A Kueue LocalQueue."),
+    _namespace_option,
+)
+_named_job = _all_of(click.argument("name"), _namespace_option, _context_option)
+
+
+def _job(recipe: str, overrides: tuple[str, ...], pool: str, name: str | None, gpus: int | None, **rest: Any) -> "Job":
+    from trainer.kube.job import Job, default_name
+    from trainer.kube.payload import pack
+    from trainer.kube.pool import load_pool
+
+    payload, profile = pack(recipe, overrides, rest["smoke"]), load_pool(pool)
+    name = default_name(payload.name, rest["smoke"]) if name is None else name
+    return Job(payload, profile, name, gpus=gpus or profile.gpus, **rest)
+
+
+def _cluster(context: str | None, namespace: str | None) -> "Cluster":
+    from trainer.kube.client import Cluster
+
+    return Cluster(context, namespace)
 
 
 @click.group()
 def k8s() -> None:
-    """To come."""
+    """Run recipes on Kubernetes, as Kubeflow jobs."""
+
+
+@k8s.command()
+@_job_options
+def render(**options: Any) -> None:
+    """Print the manifest of a job and its volume claim. Needs no cluster."""
+    from trainer.kube.render import manifest
+
+    job = _job(**options)
+    for key, path in job.payload.on_volume:
+        warn(f'{key}: "{path}" must be on the claim {job.claim_name} before the job starts.')
+    click.echo(manifest(job), nl=False)
+
+
+@k8s.command()
+@_job_options
+@_context_option
+@click.option("--dry-run", is_flag=True, help="Stop once the server has accepted everything.")
+def submit(context: str | None, dry_run: bool, **options: Any) -> None:
+    """Check a job here and on the server, then create it. On the claim of an earlier job, it resumes."""
+    job = _job(**options)
+    from trainer.kube.submit import submit
+
+    submit(_cluster(context, job.namespace), job, dry_run)
+    warn_of_default_image(job.image)
+    if not dry_run:
+        where = (["-n", job.namespace] if job.namespace else []) + (["--context", context] if context else [])
+        say(f"Follow it with: {shlex.join(['trainer', 'k8s', 'logs', '--follow', job.name, *where])}")
+
+
+@k8s.command(name="list")
+@_namespace_option
+@_context_option
+@json_option
+def list_jobs(namespace: str | None, context: str | None, as_json: bool) -> None:
+    """List the jobs in a namespace."""
+    from trainer.kube.manage import all_jobs
+    from trainer.kube.status import summary
+
+    cluster = _cluster(context, namespace)
+    jobs = [summary(job) for job in all_jobs(cluster)]
+    if as_json:
+        click.echo(json.dumps(jobs))
+    elif not jobs:
+        say(f"There are no jobs in {cluster.namespace}.")
+    else:
+        rows = [[key.upper() for key in jobs[0]], *([str(value) for value in job.values()] for job in jobs)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@k8s.command()
+@_named_job
+@json_option
+def status(name: str, namespace: str | None, context: str | None, as_json: bool) -> None:
+    """Show a job's state, and why each pod is pending or has died."""
+    from trainer.kube.status import status
+
+    found = status(_cluster(context, namespace), name)
+    if as_json:
+        click.echo(json.dumps(found))
+        return
+    parts = [(f"{name}: {found['state']} ({found['kind']}, {found['nodes']} node(s))", found["reasons"])]
+    for pod in found["pods"]:
+        parts.append((f"{pod['name']}: {pod['phase']}" + (f" on {pod['node']}" if pod["node"] else ""), pod["reasons"]))
+    for title, reasons in parts:
+        click.echo("\n".join([title, *(textwrap.indent(reason, "  ") for reason in reasons)]))
+
+
+@k8s.command()
+@_named_job
+@click.option("-f", "--follow", is_flag=True, help="Wait for the pod, and go on through restarts until the job ends.")
+@click.option("--node", type=click.IntRange(min=0), default=0, help="Whose log; the first node reports the progress.")
+@click.option("--tail", type=click.IntRange(min=0), help="Start this many lines from the end.")
+def logs(name: str, namespace: str | None, context: str | None, follow: bool, node: int, tail: int | None) -> None:
+    """Print a job's log. With --follow, exit 1 if the job fails."""
+    from trainer.kube.logs import lines
+    from trainer.kube.manage import find_job, state_of
+
+    cluster = _cluster(context, namespace)
+    for line in lines(cluster, name, node, follow, tail):
+        sys.stdout.buffer.write(line + b"\n")
+        sys.stdout.buffer.flush()
+    if follow and (job := find_job(cluster, name)) and state_of(job) == "Failed":
+        raise TrainerError(f"{name} has failed. `trainer k8s status {name}` says why.")
+
+
+@k8s.command()
+@_named_job
+def suspend(name: str, namespace: str | None, context: str | None) -> None:
+    """Have a job save and give up its GPUs."""
+    from trainer.kube.manage import set_suspended
+
+    set_suspended(_cluster(context, namespace), name, True)
+    say(f"Suspended {name}. Its pods save and stop; `trainer k8s resume {name}` goes on from there.")
+
+
+@k8s.command()
+@_named_job
+def resume(name: str, namespace: str | None, context: str | None) -> None:
+    """Start a suspended job again, from its last checkpoint."""
+    from trainer.kube.manage import set_suspended
+
+    set_suspended(_cluster(context, namespace), name, False)
+    say(f"Resumed {name}.")
+
+
+@k8s.command()
+@_named_job
+def delete(name: str, namespace: str | None, context: str | None) -> None:
+    """Delete a job. Its volume, with the run on it, stays."""
+    from trainer.kube.manage import delete
+
+    delete(_cluster(context, namespace), name)
+    say(f"Deleted {name}. Its volume claim stays, and the same submission resumes the run on it.")

@@ -1,6 +1,57 @@
+"""Commands that run recipes on Slurm."""
+
+import re
+
 import click
+
+from trainer.cli.k8s import job_arguments, warn_of_default_image
 
 
 @click.group()
 def slurm() -> None:
-    """To come."""
+    """Run recipes on Slurm."""
+
+
+@slurm.command()
+@job_arguments
+@click.option("--gpus", type=click.IntRange(min=1), default=8, show_default=True, help="GPUs on each node.")
+@click.option(
+    "--container",
+    type=click.Choice(["pyxis", "apptainer", "none"]),
+    default="pyxis",
+    show_default=True,
+    help="What runs the image; none runs the `trainer` on PATH.",
+)
+def render(
+    recipe: str,
+    overrides: tuple[str, ...],
+    nodes: int,
+    image: str,
+    name: str | None,
+    launcher: str | None,
+    smoke: bool,
+    gpus: int,
+    container: str,
+) -> None:
+    """Print an sbatch script, which resumes when it is requeued. Give sbatch the partition and the time limit."""
+    from trainer.kube.payload import input_paths
+    from trainer.launch.slurm import SlurmJob, script
+    from trainer.recipe import text
+    from trainer.recipe.load import built_in_recipes, load_recipe
+
+    loaded, built_in = load_recipe(recipe, overrides), recipe in built_in_recipes()
+    job = SlurmJob(
+        name=re.sub(r"[^A-Za-z0-9_.]+", "-", loaded.name).strip("-") + "-smoke" * smoke if name is None else name,
+        recipe=recipe if built_in else text.dump(loaded.model_dump(mode="json")),
+        built_in=built_in,
+        words=[*overrides, *["--smoke"] * smoke, *([f"--launcher={launcher}"] if launcher else [])],
+        inputs=input_paths(loaded),
+        output=loaded.output.dir,
+        image=image,
+        container=container,
+        nodes=nodes,
+        gpus=0 if smoke else gpus,
+    )
+    click.echo(script(job), nl=False)
+    if container != "none":
+        warn_of_default_image(image)

@@ -1,1 +1,1 @@
-"""Kubernetes: render manifests, and talk to a cluster."""
+"""Render a recipe as a Kubeflow job, and manage such jobs on a cluster."""

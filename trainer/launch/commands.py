@@ -8,6 +8,7 @@ from pathlib import Path
 from trainer.launch.topology import Topology
 
 RANK_MODULE = "trainer.cli.rank"
+_MEETING_SECONDS = 3600  # another node may still wait for a machine, or be fetching the image or the model
 
 
 def _free_port() -> int:
@@ -24,6 +25,7 @@ def launcher_command(launcher: str, topology: Topology, folder: Path) -> list[st
         address, port = "127.0.0.1", str(_free_port())
     if launcher == "torchrun":
         flags = [f"--nnodes={topology.nodes}", f"--nproc-per-node={topology.local_ranks}", "--rdzv-backend=static"]
+        flags.append(f"--rdzv-conf=timeout={_MEETING_SECONDS}")
         start = ["-m", "torch.distributed.run", *flags]
     else:
         hostfile = folder / "hostfile"

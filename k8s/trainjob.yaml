@@ -1,0 +1,176 @@
+# zen-coder-flash on one 8×H200 node, under Kubeflow Trainer v2.
+#
+# The image is the tag that `make build` gives. To name your registry:
+#   make push REGISTRY=registry.example.com/team
+#   sed 's|: recipe-trainer:0.1.0$|: registry.example.com/team/recipe-trainer:0.1.0|' k8s/trainjob.yaml | kubectl apply -f -
+# The recipe's data is private, so the namespace needs a secret. WANDB_API_KEY is optional.
+#   kubectl create secret generic trainer-secrets --from-literal=HF_TOKEN=... --from-literal=WANDB_API_KEY=...
+# `kubectl delete -f` on this file deletes the claim, and the run on it. `trainer k8s delete` keeps both.
+#
+# Written by `make manifests`, from: trainer k8s render zen-coder-flash --name zen-coder-flash-trainjob --kind trainjob
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: zen-coder-flash-trainjob
+  labels:
+    app.kubernetes.io/instance: zen-coder-flash-trainjob
+    app.kubernetes.io/managed-by: recipe-trainer
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: "500Gi"
+---
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: TrainingRuntime
+metadata:
+  name: zen-coder-flash-trainjob
+  labels:
+    app.kubernetes.io/instance: zen-coder-flash-trainjob
+    app.kubernetes.io/managed-by: recipe-trainer
+    trainer.kubeflow.org/framework: torch
+spec:
+  mlPolicy:
+    numNodes: 1
+    torch: {}
+  template:
+    spec:
+      failurePolicy:
+        maxRestarts: 20
+        restartStrategy: BlockingRecreate
+        rules:
+        - name: final
+          action: FailJobSet
+          onJobFailureReasons:
+          - PodFailurePolicy
+      replicatedJobs:
+      - name: node
+        template:
+          metadata:
+            labels:
+              trainer.kubeflow.org/trainjob-ancestor-step: trainer
+          spec:
+            backoffLimit: 0
+            podFailurePolicy:
+              rules:
+              - action: FailJob
+                onExitCodes:
+                  containerName: node
+                  operator: In
+                  values:
+                  - 1
+                  - 2
+            template:
+              metadata:
+                labels:
+                  app.kubernetes.io/instance: zen-coder-flash-trainjob
+                  app.kubernetes.io/managed-by: recipe-trainer
+              spec:
+                containers:
+                - name: node
+                  image: recipe-trainer:0.1.0
+                  workingDir: /workspace
+                  env:
+                  - name: HF_HOME
+                    value: /workspace/cache/huggingface
+                  - name: TRAINER_CACHE
+                    value: /workspace/cache/recipe-trainer
+                  - name: TRAINER_IMAGE
+                    value: recipe-trainer:0.1.0
+                  - name: TRAINER_SECRET_NAME
+                    value: trainer-secrets
+                  - name: HF_TOKEN
+                    valueFrom:
+                      secretKeyRef:
+                        name: trainer-secrets
+                        key: HF_TOKEN
+                        optional: true
+                  - name: WANDB_API_KEY
+                    valueFrom:
+                      secretKeyRef:
+                        name: trainer-secrets
+                        key: WANDB_API_KEY
+                        optional: true
+                  resources:
+                    requests:
+                      cpu: "64"
+                      memory: "800Gi"
+                      nvidia.com/gpu: "8"
+                    limits:
+                      memory: "800Gi"
+                      nvidia.com/gpu: "8"
+                  volumeMounts:
+                  - name: workspace
+                    mountPath: /workspace
+                  - name: shm
+                    mountPath: /dev/shm
+                  securityContext:
+                    allowPrivilegeEscalation: false
+                    capabilities:
+                      drop:
+                      - ALL
+                  terminationMessagePolicy: FallbackToLogsOnError
+                volumes:
+                - name: workspace
+                  persistentVolumeClaim:
+                    claimName: zen-coder-flash-trainjob
+                - name: shm
+                  emptyDir:
+                    medium: Memory
+                    sizeLimit: "64Gi"
+                affinity:
+                  nodeAffinity:
+                    requiredDuringSchedulingIgnoredDuringExecution:
+                      nodeSelectorTerms:
+                      - matchExpressions:
+                        - key: nvidia.com/gpu.product
+                          operator: In
+                          values:
+                          - NVIDIA-H200
+                      - matchExpressions:
+                        - key: node.kubernetes.io/instance-type
+                          operator: In
+                          values:
+                          - gpu-h200-sxm
+                          - p5e.48xlarge
+                          - p5en.48xlarge
+                      - matchExpressions:
+                        - key: cloud.google.com/gke-accelerator
+                          operator: In
+                          values:
+                          - nvidia-h200-141gb
+                tolerations:
+                - key: nvidia.com/gpu
+                  operator: Exists
+                terminationGracePeriodSeconds: 600
+                securityContext:
+                  runAsNonRoot: true
+                  runAsUser: 10001
+                  runAsGroup: 10001
+                  fsGroup: 10001
+                  fsGroupChangePolicy: OnRootMismatch
+                  seccompProfile:
+                    type: RuntimeDefault
+                automountServiceAccountToken: false
+                enableServiceLinks: false
+                restartPolicy: Never
+---
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: TrainJob
+metadata:
+  name: zen-coder-flash-trainjob
+  labels:
+    app.kubernetes.io/instance: zen-coder-flash-trainjob
+    app.kubernetes.io/managed-by: recipe-trainer
+spec:
+  runtimeRef:
+    kind: TrainingRuntime
+    name: zen-coder-flash-trainjob
+  trainer:
+    image: recipe-trainer:0.1.0
+    args:
+    - train
+    - zen-coder-flash
+    numNodes: 1
+    numProcPerNode: 8

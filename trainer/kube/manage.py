@@ -1,0 +1,116 @@
+"""Find, suspend, resume and delete the jobs in a namespace."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from trainer.errors import UnfitError
+from trainer.kube.client import Cluster, NoRightsError, NotInstalledError
+from trainer.kube.pod import Object, files_name
+from trainer.kube.render import MANAGED, QUEUE_LABEL, labels_of
+
+KINDS = ("PyTorchJob", "TrainJob")
+ENDED = ("Succeeded", "Failed")
+
+
+def _of_each_kind(look: Callable[[str], list[Object]]) -> list[Object]:
+    """A cluster may have one of the two operators, and a user rights to one. Neither is an error."""
+    found, refusals = [], []
+    for kind in KINDS:
+        try:
+            found += look(kind)
+        except (NotInstalledError, NoRightsError) as error:
+            refusals.append(error)
+    if len(refusals) == len(KINDS):
+        raise next((error for error in refusals if isinstance(error, NoRightsError)), refusals[0])
+    return found
+
+
+def all_jobs(cluster: Cluster) -> list[Object]:
+    return _of_each_kind(lambda kind: cluster.all(kind, MANAGED))
+
+
+def find_job(cluster: Cluster, name: str) -> Object | None:
+    return next(iter(_of_each_kind(lambda kind: [job] if (job := cluster.get(kind, name)) else [])), None)
+
+
+def is_ours(item: Object | None, job_name: str) -> bool:
+    return item is not None and labels_of(job_name).items() <= item["metadata"].get("labels", {}).items()
+
+
+def require_job(cluster: Cluster, name: str) -> Object:
+    job = find_job(cluster, name) if name else None
+    if job is None:
+        raise UnfitError(f'There is no job "{name}" in {cluster.namespace}. `trainer k8s list` shows the jobs there.')
+    if not MANAGED.items() <= job["metadata"].get("labels", {}).items():
+        raise UnfitError(f'The {job["kind"]} "{name}" was not made by recipe-trainer. Manage it with kubectl.')
+    return job
+
+
+def queue_of(job: Object) -> str | None:
+    return job["metadata"].get("labels", {}).get(QUEUE_LABEL) or None
+
+
+def true_conditions(job: Object) -> list[Object]:
+    return [entry for entry in job.get("status", {}).get("conditions") or [] if entry["status"] == "True"]
+
+
+def state_of(job: Object) -> str:
+    held = {entry["type"] for entry in true_conditions(job)}
+    if held & {"Succeeded", "Complete", "Failed"}:
+        return "Failed" if "Failed" in held else "Succeeded"
+    if job["spec"].get("runPolicy", job["spec"]).get("suspend"):
+        return "Suspended"
+    if any(part.get("ready") for part in job.get("status", {}).get("jobsStatus", [])):
+        return "Running"
+    return next((state for state in ("Restarting", "Running") if state in held), "Pending")
+
+
+def workloads_of(cluster: Cluster, job: Object) -> list[Object]:
+    """Kueue's records of the job. It undoes a change of `suspend`, so a queued job is stopped through these."""
+    with suppress(NotInstalledError):
+        if queue_of(job):
+            return cluster.all("Workload", {"kueue.x-k8s.io/job-uid": job["metadata"]["uid"]})
+    return []
+
+
+def set_suspended(cluster: Cluster, name: str, suspended: bool) -> None:
+    job = require_job(cluster, name)
+    if (state := state_of(job)) in ENDED:
+        raise UnfitError(
+            f"{name} has {state.lower()}, so there is nothing to {'suspend' if suspended else 'resume'}. To go on "
+            f"from its last checkpoint, run `trainer k8s delete {name}` and submit it again."
+        )
+    workloads = workloads_of(cluster, job)
+    for workload in workloads:
+        cluster.patch("Workload", workload["metadata"]["name"], {"spec": {"active": not suspended}})
+    if not workloads:
+        change: Object = {"suspend": suspended}
+        cluster.patch(job["kind"], name, {"spec": {"runPolicy": change} if job["kind"] == "PyTorchJob" else change})
+
+
+def delete(cluster: Cluster, name: str) -> None:
+    """The job and what was made for it, but for its claim."""
+    kind = require_job(cluster, name)["kind"]
+    parts = [("ConfigMap", files_name(name)), *([("TrainingRuntime", name)] if kind == "TrainJob" else [])]
+    for part in [(kind, name), *(part for part in parts if is_ours(cluster.get(*part), name))]:
+        cluster.delete(*part)
+
+
+def pods_of(cluster: Cluster, job: Object) -> list[Object]:
+    """By node, and within a node the oldest first."""
+    label = "training.kubeflow.org/job-name" if job["kind"] == "PyTorchJob" else "jobset.sigs.k8s.io/jobset-name"
+    pods = cluster.all("Pod", {label: job["metadata"]["name"]})
+    return sorted(pods, key=lambda pod: (node_rank(pod), pod["metadata"]["creationTimestamp"]))
+
+
+def node_rank(pod: Object) -> int:
+    labels = pod["metadata"]["labels"]
+    if labels.get("training.kubeflow.org/replica-type") == "worker":
+        return int(labels["training.kubeflow.org/replica-index"]) + 1
+    return int(labels.get("batch.kubernetes.io/job-completion-index", 0))
+
+
+def node_count(job: Object) -> int:
+    if job["kind"] == "TrainJob":
+        return int(job["spec"].get("trainer", {}).get("numNodes", 1))
+    return sum(replica.get("replicas", 1) for replica in job["spec"]["pytorchReplicaSpecs"].values())

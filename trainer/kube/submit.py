@@ -1,0 +1,120 @@
+"""Create a job's objects, once the server has accepted each of them, and their pods, in a dry run."""
+
+from contextlib import ExitStack, suppress
+
+from trainer.console import say, warn
+from trainer.errors import UnfitError
+from trainer.kube import render
+from trainer.kube.client import Cluster, ExistsError, NoRightsError, RefusedError
+from trainer.kube.job import Job
+from trainer.kube.manage import find_job, is_ours
+from trainer.kube.payload import unseen
+from trainer.kube.pod import Object
+
+
+def submit(cluster: Cluster, job: Job, dry_run: bool) -> None:
+    *parts, main = render.objects(job)
+    cluster.get(main["kind"], job.name)  # a missing CRD is the first thing to hear of
+    if find_job(cluster, job.name):
+        raise UnfitError(
+            f'A job named "{job.name}" exists in {cluster.namespace}. Give this one another --name, or remove that '
+            f"one with `trainer k8s delete {job.name}`, which keeps its volume."
+        )
+    has_claim = _has_claim(cluster, job)
+    parts = [part for part in parts if not (has_claim and part["kind"] == "PersistentVolumeClaim")]
+    left_over = [part for part in parts if _is_left_over(cluster, part, job)]
+    for item in (*parts, main):
+        for role, template in render.pod_templates(item).items():
+            _try_pod(cluster, job, role, template)
+    _try_job(cluster, main)
+    with suppress(NoRightsError):  # a right that submitting does not need
+        if not job.smoke and cluster.get("Secret", job.secret) is None:
+            warn(f'{cluster.namespace} has no secret "{job.secret}", so the job has no HF_TOKEN for private sources.')
+    if dry_run:
+        say(f"The cluster accepts {main['kind']} {job.name}. Nothing was created.")
+        return
+
+    for part in left_over:
+        cluster.delete(part["kind"], part["metadata"]["name"])
+    with ExitStack() as undo:
+        for item in (*parts, main):
+            cluster.create(item)
+            if item["kind"] != "PersistentVolumeClaim":
+                undo.callback(_remove, cluster, item)
+        undo.pop_all()
+    volume = f"the {'existing' if has_claim else 'new'} claim {job.claim_name}"
+    say(f"Created {main['kind']} {job.name} in {cluster.namespace} ({cluster.context}), with its run on {volume}.")
+
+
+def _remove(cluster: Cluster, item: Object) -> None:
+    with suppress(UnfitError):  # the error that led here is the one to show
+        cluster.delete(item["kind"], item["metadata"]["name"])
+
+
+def _has_claim(cluster: Cluster, job: Job) -> bool:
+    claim = cluster.get("PersistentVolumeClaim", job.claim_name)
+    if claim is None:
+        if job.claim:
+            raise UnfitError(f'--claim: {cluster.namespace} has no claim "{job.claim}". Create it, or leave this out.')
+        if job.payload.on_volume:
+            raise unseen(*job.payload.on_volume[0], "would be read from the job's volume, which is new and empty")
+        return False
+    if not job.claim and not is_ours(claim, job.name):
+        raise UnfitError(
+            f'A claim named "{job.name}" exists, and was not made for this job. Give the job another --name, or '
+            f"write to that claim with --claim {job.name}."
+        )
+    if claim["metadata"].get("deletionTimestamp"):
+        raise UnfitError(f'The claim "{job.claim_name}" is being deleted. Wait until it is gone, or name another.')
+    if job.nodes > 1 and "ReadWriteMany" not in claim["spec"]["accessModes"]:
+        raise UnfitError(
+            f'The claim "{job.claim_name}" is not ReadWriteMany, and {job.nodes} nodes must share the run.\n'
+            "Name a --claim that is, or another --name for a new one."
+        )
+    return True
+
+
+def _is_left_over(cluster: Cluster, part: Object, job: Job) -> bool:
+    """Dry-run one object. True where an earlier job of this name, deleted with kubectl, has left it behind."""
+    kind, name = part["kind"], part["metadata"]["name"]
+    try:
+        cluster.create(part, dry_run=True)
+    except ExistsError as error:
+        if not is_ours(cluster.get(kind, name), job.name):
+            raise UnfitError(f'A {kind} named "{name}" exists, and is not this job\'s. Give another --name.') from error
+        return True
+    return False
+
+
+def _try_job(cluster: Cluster, main: Object) -> None:
+    try:
+        cluster.create(main, dry_run=True)
+    except RefusedError as error:
+        # Kubeflow Trainer's webhook looks for the runtime, which a dry run has not stored.
+        if not (main["kind"] == "TrainJob" and "webhook" in str(error) and "spec.runtimeref" in str(error).lower()):
+            raise
+
+
+def _try_pod(cluster: Cluster, job: Job, role: str, template: Object) -> None:
+    """A CRD accepts pods that the server will refuse, and the operator would then fail out of sight."""
+    spec = template["spec"] | {"restartPolicy": "Never"}
+    if role == "Worker":  # the operator adds one like it, which waits for the master and has no security context
+        spec["initContainers"] = [{"name": "init-pytorch", "image": job.image, "resources": _INIT_RESOURCES}]
+    metadata = template["metadata"] | {"generateName": f"{job.name}-"}
+    try:
+        cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, dry_run=True)
+    except NoRightsError:
+        warn(f"the {role} pod was not tried in a dry run, since you may not create pods in {cluster.namespace}.")
+    except RefusedError as error:
+        if "exceeded quota" in str(error):
+            warn(f"the job will wait until the quota has room. {error}")
+        elif "violates PodSecurity" in str(error) and (job.infiniband or role == "Worker"):
+            cause, level = (
+                ("--infiniband", "privileged") if job.infiniband else ("A worker's init container", "baseline")
+            )
+            raise UnfitError(f"{error}\n{cause} needs a namespace at the {level} Pod Security level.") from error
+        else:
+            raise
+
+
+_INIT_RESOURCES = {"limits": {"cpu": "100m", "memory": "20Mi"}}  # a quota refuses a container without any
