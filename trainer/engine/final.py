@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 
 from trainer import files
 from trainer.engine.job import Job
+from trainer.engine.learner import OBJECTIVE_PREFIX
 from trainer.engine.state import require_finite
 from trainer.engine.strategies.base import Strategy
 from trainer.errors import TrainerError
@@ -26,7 +27,12 @@ from trainer.run.metrics import read_metrics
 def save_final(strategy: Strategy, job: Job, step: int, progress: Callable[[], None]) -> None:
     learner, leads = strategy.learner, strategy.world.leads
     has_adapter = learner.peft_config is not None
-    parameters = strategy.parameters
+    parameters, own = {}, {}
+    for name, parameter in strategy.parameters.items():
+        if name.startswith(OBJECTIVE_PREFIX):
+            own[name.removeprefix(OBJECTIVE_PREFIX)] = strategy.value(parameter).to("cpu").contiguous()
+        else:
+            parameters[name] = parameter
     if not has_adapter:
         parameters = dict(learner.model.named_parameters())
     # A full model is stored in the dtype that it computed in, but for the tensors that its class keeps in fp32.
@@ -65,7 +71,10 @@ def save_final(strategy: Strategy, job: Job, step: int, progress: Callable[[], N
         auto_class = load.auto_class(learner.model.config).__name__
         card = model_card(require_manifest(job.run), read_metrics(job.run), auto_class)
         (folder / "README.md").write_text(card, encoding="utf-8")
-        _read_back(folder, tensors, step, same_names=has_adapter)
+        _read_back(list(folder.glob("*.safetensors")), tensors, step, same_names=has_adapter)
+        for name, values in learner.objective.final_files(own).items():
+            save_file(values, folder / name, metadata={"format": "pt"})
+            _read_back([folder / name], values, step, same_names=True)
 
 
 def _save_tokenizer(job: Job, folder: Path) -> None:
@@ -89,10 +98,10 @@ def _save_tokenizer(job: Job, folder: Path) -> None:
     generation.to_json_file(folder / "generation_config.json")
 
 
-def _read_back(folder: Path, expected: dict[str, Tensor], step: int, same_names: bool) -> None:
+def _read_back(paths: list[Path], expected: dict[str, Tensor], step: int, same_names: bool) -> None:
     """transformers stores a full model under its original names, with experts apart; there the sizes must agree."""
     count = 0
-    for path in folder.glob("*.safetensors"):
+    for path in paths:
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 tensor = file.get_tensor(name)
@@ -104,4 +113,4 @@ def _read_back(folder: Path, expected: dict[str, Tensor], step: int, same_names:
                 count += tensor.numel()
     wanted = sum(tensor.numel() for tensor in expected.values())
     if count != wanted or any(tensor.numel() == 0 for tensor in expected.values()):
-        raise TrainerError(f"{folder} holds {count:,} values of {wanted:,}. The last checkpoint is whole.")
+        raise TrainerError(f"{paths[0].parent} holds {count:,} values of {wanted:,}. The last checkpoint is whole.")

@@ -3,6 +3,7 @@
 from trainer.objectives.base import Objective
 from trainer.objectives.dpo import Dpo
 from trainer.objectives.orpo import Orpo
+from trainer.objectives.quiet_star import QuietStar
 from trainer.objectives.sft import Sft
 from trainer.recipe import schema
 
@@ -12,4 +13,6 @@ def objective_for(settings: schema.Objective) -> Objective:
         return Orpo(settings)
     if isinstance(settings, schema.Dpo):
         return Dpo(settings)
+    if isinstance(settings, schema.QuietStar):
+        return QuietStar(settings)
     return Sft()

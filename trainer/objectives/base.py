@@ -19,6 +19,7 @@ class Figure:
 
     per: str
     weight: float = 0.0
+    in_eval_loss: bool = True
 
 
 class Objective(nn.Module, ABC):
@@ -27,7 +28,11 @@ class Objective(nn.Module, ABC):
     figures: dict[str, Figure]
 
     def attach(self, model: Any, source: ModelSource) -> None:
-        """Make its own parameters, in fp32, beside `model`'s, which may be on the meta device. It may refuse `model`."""
+        """Make its own parameters, in fp32, beside `model`'s, which may be on the meta device; or refuse `model`."""
+
+    def final_files(self, values: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+        """The safetensors files that hold its parameters in final/, given their whole `values` by name."""
+        return {"objective.safetensors": values} if values else {}
 
     def evaluation_notes(self, source: ModelSource) -> dict[str, Any]:
         """What else the first rank adds to the line of the evaluation that has just ended."""

@@ -63,19 +63,49 @@ class Adapter(Section):
     train_modules: Names = []
 
 
-class Sft(Section):
+class _Objective(Section):
+    @property
+    def tokens_per_token(self) -> int:
+        """The most tokens that the differentiable pass computes for each token of data."""
+        return 1
+
+
+class Sft(_Objective):
     type: Literal["sft"] = "sft"
 
 
-class Orpo(Section):
+class Orpo(_Objective):
     type: Literal["orpo"]
     beta: NonNegative = 0.1
     prompt_loss: bool = True
 
 
-class Dpo(Section):
+class Dpo(_Objective):
     type: Literal["dpo"]
     beta: Positive = 0.1
+
+
+class QuietStar(_Objective):
+    """The keys but `beta` have the names of the authors' flags."""
+
+    type: Literal["quiet_star"]
+    n_ahead: Annotated[Count, Field(ge=2)] = 4
+    n_ahead_talk: Count = 4
+    n_passes: Count = 1
+    beta: NonNegative = 1.0
+    include_policy_loss: bool = True
+    use_start_thought_token: bool = True
+    use_end_thought_token: bool = True
+    optimize_lm_head_only_at_start: bool = False
+
+    @property
+    def sampled_tokens(self) -> int:
+        """A thought has `n_ahead` − 1 slots, and those that hold no marker are sampled."""
+        return self.n_ahead - 1 - self.use_start_thought_token - self.use_end_thought_token
+
+    @property
+    def tokens_per_token(self) -> int:
+        return 1 + self.n_passes * (self.n_ahead + self.n_ahead_talk - 2)
 
 
 def _objective_type(value: Any) -> object:
@@ -83,7 +113,10 @@ def _objective_type(value: Any) -> object:
 
 
 Objective = Annotated[
-    Annotated[Sft, Tag("sft")] | Annotated[Orpo, Tag("orpo")] | Annotated[Dpo, Tag("dpo")],
+    Annotated[Sft, Tag("sft")]
+    | Annotated[Orpo, Tag("orpo")]
+    | Annotated[Dpo, Tag("dpo")]
+    | Annotated[QuietStar, Tag("quiet_star")],
     Discriminator(_objective_type),
 ]
 
@@ -216,6 +249,8 @@ class Recipe(Section):
                 "PEFT's format has no DoRA for routed experts. Set adapter.type=lora, or take experts out of "
                 "adapter.targets"
             )
+        if isinstance(self.objective, QuietStar) and self.objective.sampled_tokens < 0:
+            raise ValueError("objective.n_ahead=2 leaves no room for both markers. Set it to 4 or more")
         if self.trains_on_pairs and self.data.train_on == "all":
             raise ValueError("a preference pair is compared on its answers. Set data.train_on=assistant")
         return self
