@@ -63,9 +63,8 @@ def evaluate(
     if as_json:
         click.echo(evaluation.model_dump_json())
     else:
-        click.echo(
-            f"{evaluation.examples:,} examples from {', '.join(evaluation.data[:3])}{', ...' * (len(evaluation.data) > 3)}"
-        )
+        names = evaluation.data[:3] + ["..."] * (len(evaluation.data) > 3)
+        click.echo(f"{evaluation.examples:,} examples from {', '.join(names)}")
         table = [("", "base", "tuned", "over"), *evaluation.rows()]
         left, right = max(len(row[0]) for row in table), max(len(cell) for row in table for cell in row[1:3])
         for label, base, tuned, over in table:
@@ -85,6 +84,7 @@ def evaluate(
 @click.option("--tools", metavar="FILE", help="A JSON list of tool schemas, or a JSONL file whose first row has tools.")
 @click.option("--compare", is_flag=True, help="Show the base model's answer too.")
 @click.option("--think/--no-think", default=None, help="For templates that can switch reasoning on and off.")
+@click.option("--show-thoughts", is_flag=True, help="After a Quiet-STaR run's reply, the thought before each token.")
 @click.option("--temperature", type=click.FloatRange(min=0), default=0.0, help="Above 0, sample.  [default: 0, greedy]")
 @click.option("--max-new-tokens", type=_COUNT, default=1024, show_default=True, help="For each reply.")
 def chat(
@@ -95,6 +95,7 @@ def chat(
     tools: str | None,
     compare: bool,
     think: bool | None,
+    show_thoughts: bool,
     temperature: float,
     max_new_tokens: int,
 ) -> None:
@@ -113,7 +114,7 @@ def chat(
         say(f"System message, from {tools}: {(system := their_system)}")
     from trainer.inference.chat import Chat, Settings, converse
 
-    conversation = Chat(result, Settings(system, schemas, compare, think, temperature, max_new_tokens))
+    conversation = Chat(result, Settings(system, schemas, compare, think, temperature, max_new_tokens, show_thoughts))
     if prompt is None:
         converse(conversation)
     else:

@@ -33,7 +33,10 @@ class Display:
         seconds = sum(recent["seconds"] for recent in self._recent)
         left = timedelta(seconds=round(seconds / len(self._recent) * (self._steps - step)))
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
-        status = f"loss {line['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        status = f"loss {line['loss']:.4f}  {speed:,.0f} tokens/s"
+        status += f"  {line['share_of_peak']:.0%} of peak" if "share_of_peak" in line else ""
+        status += f"  {line['peak_gib']:.1f} GiB" if "peak_gib" in line else ""
+        status += f"  {left} left"
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable and (step % self._log_every == 0 or step in (1, self._steps)):
             say(f"step {step}/{self._steps} [{'#' * (20 * step // self._steps):.<20}] {status}")

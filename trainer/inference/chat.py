@@ -18,6 +18,7 @@ from trainer.inference.generate import Decoding, Request, generate
 from trainer.inference.models import SIDES, Models, Side
 from trainer.inference.replies import find_syntax, read_reply
 from trainer.inference.result import Result
+from trainer.inference.thinking import Thought, describe, thinks
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -30,6 +31,7 @@ class Settings:
     think: bool | None = None  # None leaves it to the template
     temperature: float = 0.0
     max_new_tokens: int = 1024
+    show_thoughts: bool = False
 
 
 class _Printer(TextStreamer):
@@ -59,6 +61,9 @@ class Chat:
                 warn("no known parser reads this template's tool calls, so their results cannot be given.")
         if settings.think is not None and "enable_thinking" not in (templates.source or ""):
             raise UnfitError("--think and --no-think need a chat template with that switch, and this run's has none.")
+        if settings.show_thoughts and not thinks(result):
+            kind = result.recipe.objective.type
+            raise UnfitError(f"--show-thoughts needs a run with objective.type=quiet_star, and this one's is {kind}.")
         self.messages: list[Message] = []
         self.reset()
 
@@ -107,11 +112,19 @@ class Chat:
             if token not in result.stops:
                 printer.put(torch.tensor([token]))
 
+        requests = [Request(prompt, settings.max_new_tokens)]
+        decoding = Decoding(result.stops, settings.temperature, top_p, top_k)
+        thoughts: list[Thought] = []
         with self._models.use(side) as model:
+            thinking = self._models.thinking(side)
             torch.seed()  # adapting the model has fixed the seed
-            decoding = Decoding(result.stops, settings.temperature, top_p, top_k)
-            [reply] = generate(model, [Request(prompt, settings.max_new_tokens)], decoding, show)
+            if thinking is not None:
+                [reply] = thinking.generate(requests, decoding, show, thoughts.append)
+            else:
+                [reply] = generate(model, requests, decoding, show)
         printer.end()
+        for thought in thoughts if settings.show_thoughts else ():
+            say(describe(thought, result))
         if not reply.stopped:
             warn(f"the reply was cut off after {len(reply.ids):,} tokens (see --max-new-tokens).")
         return result.decode(reply.ids)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from trainer.inference.generate import Decoding, Request, context_length, genera
 from trainer.inference.grading import Task, grade, tasks_of
 from trainer.inference.held_out import HeldOut, Turn, turns_of
 from trainer.inference.models import SIDES, Models, Side
-from trainer.inference.replies import CallSyntax, calls_of, find_syntax, read_reply
+from trainer.inference.replies import CallSyntax, find_syntax, read_reply
 from trainer.inference.result import Result
+from trainer.inference.thinking import Thinking, thinks
 from trainer.model.attention import choose_kernel
 from trainer.model.kernels import KERNELS
 from trainer.model.load import packs
@@ -57,17 +59,17 @@ def evaluate(result: Result, held_out: HeldOut, settings: Settings) -> tuple[Eva
     for side in SIDES:
         say(f"Evaluating the {side} model: {len(held_out.split):,} examples, {len(cases):,} replies to generate")
         with models.use(side) as model:
-            scores[side] = _log_probabilities(model, models, result, held_out)
-            for case, record, (text, stopped) in zip(
-                cases, records, _replies(model, result, cases, settings), strict=True
-            ):
+            thinking = models.thinking(side)
+            scores[side] = _log_probabilities(model, thinking, result, held_out, models.dtype)
+            replies = _replies(model, thinking, result, cases, settings)
+            for case, record, (text, stopped) in zip(cases, records, replies, strict=True):
                 given, own = read_reply(text, syntax), {"cut_off": not stopped}
                 for task in case.tasks:
                     own |= grade(task, case.wanted, given)
                 record[side] = {"text": text} | own
                 for name, mark in own.items():
                     marks[side][name].append(mark)
-        del model  # a full fine-tune's base makes room for it
+        del model, thinking  # a full fine-tune's base makes room for it
         if not np.isfinite(scores[side]).all():
             raise TrainerError(f"The {side} model's loss is not finite. Check its weights, or add model.dtype=fp32.")
 
@@ -82,6 +84,8 @@ def evaluate(result: Result, held_out: HeldOut, settings: Settings) -> tuple[Eva
     counts = dict.fromkeys(("loss", "perplexity"), int(lengths.sum())) | {n: len(v) for n, v in marks["tuned"].items()}
     if "likelihood_accuracy" in counts:
         notes.append("DPO's reward is a gain over the base, so the base itself ties on every pair.")
+    if thinks(result):
+        notes.append("The tuned model thinks before every token; the base does not.")
     if any(figures[side].get("cut_off") for side in SIDES):
         notes.append("A reply that was cut off is graded as it stands; --max-new-tokens gives it more room.")
     evaluation = Evaluation(
@@ -110,8 +114,7 @@ def _cases(
 ) -> tuple[list[_Case], list[str]]:
     turns, truncated = turns_of(result, held_out, rows)
     wanted = [read_reply(result.decode(turn.reply), syntax) for turn in turns]
-    has_calls = any(map(calls_of, wanted))
-    cases = [_Case(turn, reply, tasks_of(reply, has_calls)) for turn, reply in zip(turns, wanted, strict=True)]
+    cases = list(map(_Case, turns, wanted, tasks_of(wanted)))
     notes = [f"{truncated:,} replies are truncated in the data, and not generated."] if truncated else []
     if syntax is None and held_out.split.store.contents.counts.get("with_tools"):
         notes.append("Tool calls are not graded: no known parser reads the calls of this chat template.")
@@ -120,24 +123,30 @@ def _cases(
     return [case for case in cases if case.tasks], notes
 
 
-def _log_probabilities(model: Any, models: Models, result: Result, held_out: HeldOut) -> NDArray[np.float64]:
+def _log_probabilities(
+    model: Any, thinking: Thinking | None, result: Result, held_out: HeldOut, dtype: torch.dtype
+) -> NDArray[np.float64]:
     """[sequences, 1, 2], or [pairs, 2, 2]: the sum over each sequence's target tokens, and their number."""
-    split, device, packed = held_out.split, models.device, packs(model.config)
+    split, device, packed = held_out.split, model.device, packs(model.config)
     decoder, kernel = model.get_decoder() if packed else None, "sdpa"
     if decoder is not None:
         own_attention = decoder.config._attn_implementation
-        kernel, _ = choose_kernel("auto", model.config.get_text_config(), device, models.dtype)
+        kernel, _ = choose_kernel("auto", model.config.get_text_config(), device, dtype)
     scorer = Scorer(model, KERNELS[kernel]).eval()
     share = packed and result.recipe.execution.share_prefixes
-    dealing = Dealing(1, _MICRO_BATCH_TOKENS[device.type], share, packed, held_out.paired, crossover=math.inf)
+    budget = _MICRO_BATCH_TOKENS[device.type] // (thinking.tokens_per_token if thinking else 1)
+    dealing = Dealing(1, budget, share, packed, held_out.paired, crossover=math.inf)
     scores = []
     with Activity("Scoring") as activity:
         for start in range(0, len(split), _EXAMPLES_AT_ONCE):
             examples = [split[position] for position in range(len(split))[start : start + _EXAMPLES_AT_ONCE]]
             for micro in deal(examples, dealing)[0]:
                 activity.show(f"{start:,} of {len(split):,} examples")
-                batch = Batch(micro.sequences, packed, share)
-                sums = per_sequence(scorer(batch, device)[0].to(torch.float64), batch).tolist()
+                if thinking is not None:
+                    sums = thinking.log_likelihoods(scorer, micro.sequences, share)
+                else:
+                    batch = Batch(micro.sequences, packed, share)
+                    sums = per_sequence(scorer(batch, device)[0].to(torch.float64), batch).tolist()
                 scores += zip(sums, (sequence.targets for sequence in micro.sequences), strict=True)
     if decoder is not None:
         decoder.set_attn_implementation(own_attention)  # the scorer's attention keeps no cache for generating
@@ -151,9 +160,12 @@ def _preferences(scores: NDArray[np.float64], base: NDArray[np.float64], is_dpo:
     return {"reward_accuracy": gained, "likelihood_accuracy": likelier} if is_dpo else {"reward_accuracy": likelier}
 
 
-def _replies(model: Any, result: Result, cases: list[_Case], settings: Settings) -> list[tuple[str, bool]]:
+def _replies(
+    model: Any, thinking: Thinking | None, result: Result, cases: list[_Case], settings: Settings
+) -> list[tuple[str, bool]]:
     """Each case's greedy reply, and whether it came to its end. Prompts of like length go together."""
     order = sorted(range(len(cases)), key=lambda index: len(cases[index].turn.prompt))
+    answer = thinking.generate if thinking else partial(generate, model)
     replies: dict[int, tuple[str, bool]] = {}
     with Activity("Generating") as activity:
 
@@ -166,6 +178,6 @@ def _replies(model: Any, result: Result, cases: list[_Case], settings: Settings)
                 Request(turn.prompt.ids.tolist(), settings.max_new_tokens or 2 * len(turn.reply) + 64)
                 for turn in (cases[index].turn for index in batch)
             ]
-            made = generate(model, requests, Decoding(result.stops), on_token=show_progress)
+            made = answer(requests, Decoding(result.stops), show_progress)
             replies |= {index: (result.decode(r.ids), r.stopped) for index, r in zip(batch, made, strict=True)}
     return [replies[index] for index in range(len(cases))]

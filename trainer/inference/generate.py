@@ -38,7 +38,7 @@ def context_length(config: Any) -> int | None:
 
 
 class _Watcher(StoppingCriteria):
-    """Gives each row a limit of its own, so that no reply depends on its batch, and passes on the first row's tokens."""
+    """Gives each row its own limit, so that no reply depends on its batch, and passes on the first row's tokens."""
 
     def __init__(self, start: int, limits: list[int], on_token: Callable[[int], None] | None) -> None:
         self._ends, self._on_token = start + torch.tensor(limits), on_token
@@ -70,9 +70,9 @@ def generate(
     inputs = {"input_ids": torch.tensor(ids).to(model.device), "attention_mask": torch.tensor(mask).to(model.device)}
     if shared:
         cache = DynamicCache(config=model.config)
-        model.get_decoder()(input_ids=inputs["input_ids"][:1, :shared], past_key_values=cache, use_cache=True)
+        model.get_decoder()(input_ids=inputs["input_ids"][:1, :shared], cache=cache, use_cache=True)
         cache.batch_repeat_interleave(len(prompts))
-        inputs["past_key_values"] = cache
+        inputs["cache"] = cache
 
     sampling = {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": decoding.top_k}
     # In place of the model's own, from which `generate` would take penalties and sampling that nobody asked for.

@@ -14,17 +14,21 @@ _FINAL = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 
 
-def tasks_of(wanted: Message, data_has_calls: bool) -> list[Task]:
-    """What can be graded in this turn. Free text has no one right answer."""
-    if calls_of(wanted):
-        return ["call"]
-    tasks: list[Task] = ["no_call"] if data_has_calls else []
-    content = wanted["content"]
-    if _FINAL.search(content.rpartition("\n")[2]):  # on an earlier line, it is a Markdown heading
-        tasks.append("final_answer")
-    elif 0 < len(content.split()) <= SHORT_WORDS:
-        tasks.append("short_answer")
-    return tasks
+def tasks_of(replies: list[Message]) -> list[list[Task]]:
+    """What can be graded in each of the data's replies. Free text has no one right answer, even when it is short."""
+    has_calls = any(map(calls_of, replies))
+    is_short = [not calls_of(reply) and 0 < len(reply["content"].split()) <= SHORT_WORDS for reply in replies]
+    mostly_short = 2 * sum(is_short) >= len(replies)
+
+    def tasks(reply: Message, short: bool) -> list[Task]:
+        if calls_of(reply):
+            return ["call"]
+        found: list[Task] = ["no_call"] if has_calls else []
+        if _FINAL.search(reply["content"].rpartition("\n")[2]):  # on an earlier line, it is a Markdown heading
+            return [*found, "final_answer"]
+        return [*found, "short_answer"] if short and mostly_short else found
+
+    return list(map(tasks, replies, is_short))
 
 
 def grade(task: Task, wanted: Message, given: Message) -> dict[str, bool]:

@@ -14,12 +14,13 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from trainer import files
-from trainer.console import Activity, size
+from trainer.console import Activity, size, warn
 from trainer.errors import TrainerError, UnfitError
 from trainer.inference.changes import AdapterChanges, Changes, FullChanges
 from trainer.inference.result import Result
 from trainer.inference.stored import Place, Stored
-from trainer.model import load
+from trainer.inference.thinking import NOT_EXPORTED, thinks
+from trainer.model import load, thought_parts
 from trainer.run.card import model_card, with_evaluation
 from trainer.run.evaluation import read_evaluation
 from trainer.run.metrics import read_metrics
@@ -29,21 +30,29 @@ _NOT_FROM_THE_RUN = ("*.safetensors", "*.safetensors.index.json", "adapter_confi
 
 
 @contextmanager
-def new_folder(output: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `output` when it is whole. Nothing is overwritten."""
-    output = output.resolve()
+def writing(output: Path) -> Iterator[None]:
     try:
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise UnfitError(f"--output: {output} exists already. Remove it, or name another.")
-        with files.whole_folder(output) as folder:
-            yield folder
+        yield
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise TrainerError(f"--output: {output} cannot be written ({cause}). Make room, or name another.") from error
 
 
-def write_merged(result: Result, folder: Path, dtype: str = "auto") -> None:
-    """`dtype` is that of the changed tensors: "base", "fp32", or "auto", which is fp32 if the run computed in that."""
+@contextmanager
+def new_folder(output: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `output` when it is whole. Nothing is overwritten."""
+    with writing(output):
+        if output.exists() and (not output.is_dir() or any(output.iterdir())):
+            raise UnfitError(f"--output: {output} exists already. Remove it, or name another.")
+        with files.whole_folder(output.resolve()) as folder:
+            yield folder
+
+
+def write_merged(result: Result, folder: Path, dtype: str = "auto", copies: int = 1) -> None:
+    """`dtype` is that of the changed tensors: "base", "fp32", or "auto", which is fp32 if the run computed in that.
+
+    The disk must have room for `copies` of the model.
+    """
     widen = dtype == "fp32" or (dtype == "auto" and result.manifest.starts[-1].dtype == "fp32")
     source = result.base
     skeleton = load.empty_model(source.config(), torch.float32, source.trust_remote_code)
@@ -56,7 +65,7 @@ def write_merged(result: Result, folder: Path, dtype: str = "auto") -> None:
     placed = {place.parameter for place in [*base.places.values(), *(place for _, place in twins.values())]}
     if lost := sorted(changes.parameters - placed - (set() if result.has_adapter else {*ties, *ties.values()})):
         raise UnfitError(f"The checkpoint of {source.name} has no tensor for {lost[0]}, so it cannot be merged.")
-    _require_disk(base, folder, result.manifest.parameters if widen else 0)
+    _require_disk(base, folder, result.manifest.parameters if widen else 0, copies)
 
     def changed(key: str, place: Place | None, stored: Tensor) -> Tensor:
         if place is None or place.parameter not in changes.parameters or not stored.is_floating_point():
@@ -71,6 +80,8 @@ def write_merged(result: Result, folder: Path, dtype: str = "auto") -> None:
         for number, (path, keys) in enumerate(base.keys.items(), 1):
             shard = {}
             for key in keys:
+                if thinks(result) and thought_parts.is_part(key):  # the base's own, from before this run
+                    continue
                 activity.show(f"shard {number} of {len(base.files)}")
                 shard[key] = changed(key, base.places.get(key), base.read(key))
                 if key in twins:
@@ -85,6 +96,8 @@ def write_merged(result: Result, folder: Path, dtype: str = "auto") -> None:
         )
     _write_config(result, folder, widen, untie)
     _write_companions(result, folder)
+    if thinks(result):
+        warn(NOT_EXPORTED)
     for path in folder.glob("*.safetensors"):  # safetensors makes them private, and a server may run as another user
         shutil.copymode(folder / "config.json", path)
 
@@ -108,10 +121,10 @@ def _shard_name(path: Path, number: int, count: int) -> str:
     return "model.safetensors" if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
 
 
-def _require_disk(base: Stored, folder: Path, widened_parameters: int) -> None:
-    needed = max(sum(path.stat().st_size for path in base.files), 4 * widened_parameters)
+def _require_disk(base: Stored, folder: Path, widened_parameters: int, copies: int) -> None:
+    needed = copies * max(sum(path.stat().st_size for path in base.files), 4 * widened_parameters)
     if needed > (free := files.free_bytes(folder)):
-        raise UnfitError(f"--output: the model needs up to {size(needed)}, and the disk has {size(free)} free.")
+        raise UnfitError(f"--output: the export needs up to {size(needed)}, and the disk has {size(free)} free.")
 
 
 def _write_config(result: Result, folder: Path, widen: bool, untie: bool) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from trainer.errors import TrainerError, UnfitError
 from trainer.inference.result import Result
+from trainer.inference.thinking import Thinking, thinks
 from trainer.model import adapters, experts, load
 from trainer.model.patches import import_bitsandbytes_offline
 from trainer.plan.machine import this_machine
@@ -23,6 +24,7 @@ class Models:
     def __init__(self, result: Result, keep_both: bool = False) -> None:
         self._result, self._keep_both = result, keep_both
         self._loaded: dict[Side, Any] = {}
+        self._thinking: Thinking | None = None
         gpus = [] if result.manifest.smoke else this_machine().gpus
         if gpus and not torch.cuda.is_available():
             raise UnfitError(
@@ -49,10 +51,17 @@ class Models:
                 "to an adapter's run; or set CUDA_VISIBLE_DEVICES= (empty) to use the CPU."
             ) from error
 
+    def thinking(self, side: Side) -> Thinking | None:
+        """Inside `use`: what makes the tuned model of a Quiet-STaR run think. The base never does."""
+        if side == "base" or not thinks(self._result):
+            return None
+        self._thinking = self._thinking or Thinking(self._result, self._model(side))
+        return self._thinking
+
     def _model(self, side: Side) -> Any:
         if side not in self._loaded:
             if not self._keep_both:
-                self._loaded.clear()
+                self._loaded, self._thinking = {}, None
                 gc.collect()
             self._loaded[side] = self._load(side).eval()
         return self._loaded[side]

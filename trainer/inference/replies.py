@@ -14,6 +14,7 @@ from trainer.data.render import Renderer, Tally
 from trainer.errors import RowError, UnfitError
 from trainer.inference.result import Result
 
+_AS_JSON = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5's template writes them
 _PROBE_CALL = {"name": "look_up", "arguments": {"word": "heron", "count": 7}}
 _PROBE_PROPERTIES = {
     "word": {"type": "string", "description": "A word."},
@@ -100,7 +101,7 @@ def _call(function: dict[str, Any], syntax: CallSyntax, typed: bool) -> dict[str
 
 def _value(written: Any) -> Any:
     with suppress(ValueError, TypeError):
-        return json.loads(written)
+        return json.loads(_AS_JSON.get(written, written))
     return written
 
 

@@ -19,9 +19,11 @@ _TITLES = {
     "reward_accuracy": "Reward accuracy",
     "eval_reward_accuracy": "Held-out reward accuracy",
     "reward_margin": "Reward margin",
+    "mixing_weight": "Weight of thoughts",
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
     _THROUGHPUT: "Throughput, in tokens a second",
+    "peak_gib": "Peak GPU memory, in GiB",
 }
 _STYLE = {
     "svg.fonttype": "none",

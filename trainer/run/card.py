@@ -8,6 +8,12 @@ from trainer.run.evaluation import Evaluation
 from trainer.run.manifest import Manifest
 from trainer.run.metrics import Line, evaluations
 
+_ON_THOUGHTS = {
+    False: "Loaded like this, it predicts without thoughts. Its thought markers and mixing head are in "
+    "`quiet_star.safetensors`, which `trainer chat` and `trainer eval` use.",
+    True: "This export has no mixing head, so it predicts without thoughts.",
+}
+
 
 def model_card(manifest: Manifest, lines: list[Line], auto_class: str, merged: bool = False) -> str:
     recipe, base = manifest.recipe, manifest.model
@@ -48,6 +54,7 @@ def model_card(manifest: Manifest, lines: list[Line], auto_class: str, merged: b
         "\n".join(["| held out | before | after |", "|---|---|---|", *results]) if results else "",
         "## Loading\n\n`PATH` is this folder or repository. Its tokenizer has the chat template of training.",
         f"```python\n{loading}\ntokenizer = AutoTokenizer.from_pretrained(PATH)\n```",
+        _ON_THOUGHTS[merged] * (recipe.objective.type == "quiet_star"),
         "## Values",
         f"```yaml\n{text.dump(recipe.model_dump(mode='json', include={'adapter', 'objective', 'training'}))}```",
     ]
@@ -65,4 +72,5 @@ def with_evaluation(card: str, evaluation: Evaluation | None) -> str:
         "\n".join(["| | base | tuned | over |", "|---|---|---|---|", *rows]),
         *evaluation.notes,
     ]
+    card = card.partition("\n## Evaluation\n")[0]  # a run that came back from the Hub has one
     return card + "\n" + "\n\n".join(parts) + "\n"

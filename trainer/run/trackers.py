@@ -1,19 +1,20 @@
 """Send the metrics to TensorBoard, Weights & Biases and Trackio. A tracker's trouble never ends or stalls a run."""
 
 import importlib.util
-import netrc
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from trainer.console import warn
+from trainer.errors import UnfitError
 from trainer.run.manifest import Manifest
 from trainer.run.metrics import Line
+
+FINISH_SECONDS = 30
+STOP_SECONDS = 3
 
 
 class _Tracker(Protocol):
@@ -46,7 +47,7 @@ def _names(manifest: Manifest) -> dict[str, Any]:
     return {
         "project": output.tracker_project or manifest.recipe.name,
         "name": output.tracker_run or f"{manifest.recipe.name}-{manifest.id[:6]}",
-        "config": manifest.recipe.model_dump(mode="json"),
+        "config": manifest.recipe.model_dump(mode="json"),  # as read from the disk, and so without credentials
         "resume": "allow",
     }
 
@@ -55,6 +56,9 @@ class _Wandb:
     def __init__(self, run: Path, manifest: Manifest, step: int) -> None:
         import wandb
 
+        # Without a key, `init` would ask for one on the terminal.
+        if wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
+            raise UnfitError("it has no key. Set WANDB_API_KEY, or run `wandb login`")
         entity = manifest.recipe.output.tracker_entity
         settings = wandb.Settings(console="off", quiet=True)
         self._run = wandb.init(id=manifest.id, entity=entity, dir=run, settings=settings, **_names(manifest))
@@ -81,23 +85,14 @@ _OPENERS: dict[str, Callable[[Path, Manifest, int], _Tracker]] = {
 }
 
 
-def _unusable(name: str) -> str | None:
-    has_key = os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_MODE") in ("offline", "disabled")
-    with suppress(OSError, netrc.NetrcParseError):
-        has_key = has_key or netrc.netrc().authenticators("api.wandb.ai") is not None
-    if name == "wandb" and not has_key:
-        return "WANDB_API_KEY is not set"
-    return None if importlib.util.find_spec(name) else "it is not installed (see the `trackers` extra)"
-
-
 class Trackers:
     """Each has a thread and a queue of its own."""
 
     def __init__(self, run: Path, manifest: Manifest, step: int) -> None:
         self._feeds: list[tuple[threading.Thread, queue.SimpleQueue[Line | None]]] = []
         for name in dict.fromkeys(manifest.recipe.output.trackers):
-            if cause := _unusable(name):
-                warn(f"nothing is logged to {name}: {cause}.")
+            if importlib.util.find_spec(name) is None:
+                warn(f"nothing is logged to {name}: it is not installed. The `trackers` extra has it.")
                 continue
             lines: queue.SimpleQueue[Line | None] = queue.SimpleQueue()
             thread = threading.Thread(target=_feed, args=(name, run, manifest, step, lines), name=name, daemon=True)
@@ -111,7 +106,7 @@ class Trackers:
 
     def finish(self, patient: bool) -> None:
         """A run that is being stopped has only seconds."""
-        deadline = time.monotonic() + (30 if patient else 3)
+        deadline = time.monotonic() + (FINISH_SECONDS if patient else STOP_SECONDS)
         for _, lines in self._feeds:
             lines.put(None)
         for thread, _ in self._feeds:
@@ -127,6 +122,8 @@ def _feed(name: str, run: Path, manifest: Manifest, step: int, lines: "queue.Sim
             numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
             tracker.log({_tag(key): value for key, value in numbers.items()}, step=line["step"])
         tracker.finish()
+    except UnfitError as error:
+        warn(f"nothing is logged to {name}: {error}.")
     except Exception as error:  # whatever a client raises
         warn(f"logging to {name} has stopped ({error}). Training goes on, and metrics.jsonl has every step.")
 
