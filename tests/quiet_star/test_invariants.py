@@ -123,7 +123,7 @@ def test_4_at_the_start_thoughts_change_nothing_and_the_mixer_has_a_gradient():
     figures["loss"].backward()
 
     assert_close(predictions.thought_loss, predictions.base_loss.expand(-1, 2, -1), rtol=0, atol=1e-6)
-    assert figures["mixing_weight"] == 0 and abs(figures["reward"]) < 1e-6
+    assert figures["mixing_weight"] == 0 and figures["reward"] == 0 and figures["policy_loss"] == 0
     assert own.thinker.mixer.layers[-1].weight.grad.abs().max() > 1e-4
     dashes = own.model.get_input_embeddings().weight[own.source.tokenizer().encode("---", add_special_tokens=False)]
     for marker in own.thinker.markers(dashes):

@@ -114,7 +114,9 @@ class QuietStar(Objective):
 
 def rewards_of(predictions: Predictions) -> Tensor:
     """[branches, passes]; zero where a target within the horizon is masked, or past the end."""
-    gains = (predictions.base_loss - predictions.thought_loss).detach().sum(2)
+    # Where w is zero the two losses differ by rounding alone. That would be the markers' only gradient in the first
+    # step, and Adam would make a whole step of it.
+    gains = ((predictions.base_loss - predictions.thought_loss).detach() * (predictions.weight != 0)).sum(2)
     return gains * to_device(predictions.branches.trained.all(axis=1), gains.device)[:, None]
 
 
