@@ -9,7 +9,7 @@ from trainer.data.template import Template, choose
 from trainer.errors import RowError
 from trainer.inference.result import Result
 
-_SLOT = re.compile(r"zq([A-Za-z]+)qz")
+_SLOT = re.compile(r"zq([A-Za-z]+?)qz")
 _ARGUMENTS = {"zqKeyqz": "zqValueqz"}
 _SCHEMA: Tool = {
     "type": "function",

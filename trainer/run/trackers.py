@@ -1,6 +1,6 @@
 """Send the metrics to TensorBoard, Weights & Biases and Trackio. A tracker's trouble never ends or stalls a run."""
 
-import importlib.util
+import importlib
 import queue
 import threading
 import time
@@ -91,8 +91,12 @@ class Trackers:
     def __init__(self, run: Path, manifest: Manifest, step: int) -> None:
         self._feeds: list[tuple[threading.Thread, queue.SimpleQueue[Line | None]]] = []
         for name in dict.fromkeys(manifest.recipe.output.trackers):
-            if importlib.util.find_spec(name) is None:
-                warn(f"nothing is logged to {name}: it is not installed. The `trackers` extra has it.")
+            try:  # not in its thread: two threads that import the same modules can leave one half made
+                importlib.import_module(name)
+            except Exception as error:
+                absent = isinstance(error, ModuleNotFoundError) and error.name == name
+                cause = "it is not installed. The `trackers` extra has it" if absent else f"its import fails ({error})"
+                warn(f"nothing is logged to {name}: {cause}.")
                 continue
             lines: queue.SimpleQueue[Line | None] = queue.SimpleQueue()
             thread = threading.Thread(target=_feed, args=(name, run, manifest, step, lines), name=name, daemon=True)
