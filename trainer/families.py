@@ -27,7 +27,7 @@ class Family:
     miniature: Miniature
     layout: Literal["forest", "single"] = "forest"
     experts: str | None = None  # the module with the routed experts' fused weights
-    routers: tuple[str, ...] = ()  # linear layers that `all-linear` leaves frozen
+    norm_offset: float = 0.0  # its RMS norms scale by this plus their weight
 
 
 def _within(parent: str, *names: str) -> tuple[str, ...]:
@@ -72,6 +72,7 @@ FAMILIES = {
     ),
     "gemma3": Family(
         model_types=("gemma3", "gemma3_text"),
+        norm_offset=1.0,
         attention=_QKVO,
         mlp=_within("mlp", *_GATED),
         miniature=Miniature(
@@ -131,7 +132,7 @@ FAMILIES = {
         attention=_QKVO + _within("linear_attn", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"),
         mlp=_within("shared_expert", *_GATED),
         experts="mlp.experts",
-        routers=("mlp.shared_expert_gate",),
+        norm_offset=1.0,
         layout="single",  # linear attention and its convolution carry state along the sequence
         miniature=Miniature(
             "qwen3_5_moe",
@@ -179,18 +180,41 @@ def family_of(model_type: str) -> Family | None:
 
 @dataclass(frozen=True)
 class KnownModel:
-    """What must be known without a network: which miniature stands in for it, and whether a machine can hold it."""
+    """What must be known without a network: which miniature stands in for it, and what it takes to train."""
 
     family: str
     parameters: int
+    sizes: dict[str, Any]  # of its config, where they are not the defaults of transformers' class
     template: str | None = None  # where it is not the family's
 
 
+def _sizes(layers: int, hidden: int, intermediate: int, heads: int, **others: Any) -> dict[str, Any]:
+    widths = {"hidden_size": hidden, "intermediate_size": intermediate}
+    return {"num_hidden_layers": layers, "num_attention_heads": heads, **widths, **others}
+
+
 KNOWN_MODELS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": KnownModel("llama", 134_515_008, template="smollm2"),
-    "zai-org/GLM-4.7-Flash": KnownModel("glm4_moe_lite", 29_943_390_976),
-    "Tesslate/Synthia-S1-27b": KnownModel("gemma3", 27_432_406_640),
-    "meta-llama/Meta-Llama-3-8B": KnownModel("llama", 8_030_261_248),
-    "ornith-ai/Ornith-1.0-35B": KnownModel("qwen3_5_moe", 35_107_181_936),
-    "mistralai/Mistral-7B-v0.1": KnownModel("mistral", 7_241_732_096),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": KnownModel(
+        "llama",
+        134_515_008,
+        _sizes(30, 576, 1536, 9, num_key_value_heads=3, vocab_size=49152, tie_word_embeddings=True)
+        | {"max_position_embeddings": 8192},
+        template="smollm2",
+    ),
+    "zai-org/GLM-4.7-Flash": KnownModel("glm4_moe_lite", 29_943_390_976, {}),
+    "Tesslate/Synthia-S1-27b": KnownModel(
+        "gemma3",
+        27_432_406_640,
+        {
+            "text_config": _sizes(62, 5376, 21504, 32, num_key_value_heads=16, head_dim=128, sliding_window=1024),
+            "vision_config": _sizes(27, 1152, 4304, 16, image_size=896, patch_size=14, vision_use_head=False),
+        },
+    ),
+    "meta-llama/Meta-Llama-3-8B": KnownModel(
+        "llama",
+        8_030_261_248,
+        _sizes(32, 4096, 14336, 32, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192),
+    ),
+    "ornith-ai/Ornith-1.0-35B": KnownModel("qwen3_5_moe", 35_107_181_936, {"vision_config": {"out_hidden_size": 2048}}),
+    "mistralai/Mistral-7B-v0.1": KnownModel("mistral", 7_241_732_096, {}),
 }

@@ -1,4 +1,4 @@
-"""No strategy and no number of ranks changes the result."""
+"""No strategy and no number of ranks changes the result. Plain LoRA is in test_launchers.py."""
 
 import pytest
 
@@ -6,10 +6,8 @@ from tests.support.oracle import assert_reloads_with_trained_loss
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, column, tiny_recipe
 
-STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp"]
 SHARDED = ["zero2", "zero3", "fsdp"]
 CASES = {
-    "lora": ("glm4_moe_lite", {"training": {"max_grad_norm": 0.1}}, STRATEGIES),
     "full": ("gemma3", {"adapter": {"type": "none"}, "training": {"learning_rate": 1e-4}}, ["ddp", "zero1", *SHARDED]),
     "dora": ("mistral", {"adapter": {"type": "dora"}, "training": {"max_grad_norm": 0}}, SHARDED),
     "experts": ("qwen3_5_moe", {"adapter": {"targets": ["attention", "mlp", "experts"]}}, SHARDED),

@@ -13,5 +13,6 @@ for _module in (
         for name in ("llama", "mistral", "gemma3", "glm4_moe_lite", "qwen3_5_moe")
     ),
     "transformers.models.auto.tokenization_auto",
+    *("trainer.inference.evaluate", "trainer.inference.chat", "trainer.inference.merge", "trainer.report.page"),
 ):
     importlib.import_module(_module)

@@ -82,3 +82,14 @@ def assert_same_training(run, reference, tolerance=1e-4):
     assert column(reference, "loss")
     for key in ("loss", "grad_norm", "eval_loss"):
         assert column(run, key) == pytest.approx(column(reference, key), rel=tolerance), key
+
+
+def checkpoints(run="run"):
+    return sorted(path.name for path in (Path(run) / "checkpoints").glob("*"))
+
+
+def assert_same_adapter(run, reference):
+    """To the bit, and by the same steps."""
+    first, second = (Path(folder) / "final" / "adapter_model.safetensors" for folder in (run, reference))
+    assert first.read_bytes() == second.read_bytes()
+    assert_same_training(run, reference, tolerance=0)

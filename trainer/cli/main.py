@@ -7,7 +7,7 @@ import traceback
 import click
 
 from trainer import __version__, errors
-from trainer.cli import after, data, doctor, k8s, recipes, slurm, train
+from trainer.cli import after, data, doctor, k8s, plan, recipes, slurm, train
 from trainer.cli.common import set_library_defaults
 from trainer.console import complain, say
 
@@ -27,7 +27,7 @@ def cli() -> None:
 
 for _command in (
     *(recipes.recipes, recipes.show, recipes.init, doctor.doctor, data.check, data.preview, data.prepare),
-    *(train.train, train.replay, *after.COMMANDS, k8s.k8s, slurm.slurm),
+    *(plan.plan, plan.bench, train.train, train.replay, *after.COMMANDS, k8s.k8s, slurm.slurm),
 ):
     cli.add_command(_command)
 

@@ -17,18 +17,19 @@ if TYPE_CHECKING:
     from trainer.engine.start import Request
     from trainer.launch.outcome import Outcome
 
-_nproc_option = click.option(
+nproc_option = click.option(
     "--nproc", type=click.IntRange(min=1), help="Ranks on this node.  [default: one for each GPU]"
+)
+launcher_option = click.option(
+    "--launcher", type=click.Choice(["torchrun", "deepspeed"]), help="What starts the ranks.  [default: torchrun]"
 )
 
 
 @click.command()
 @recipe_arguments
 @smoke_option
-@_nproc_option
-@click.option(
-    "--launcher", type=click.Choice(["torchrun", "deepspeed"]), help="What starts the ranks.  [default: torchrun]"
-)
+@nproc_option
+@launcher_option
 @click.option(
     "--deepspeed", "zero_file", metavar="FILE", help="A ZeRO file; the same as execution.deepspeed_config=FILE."
 )
@@ -60,13 +61,13 @@ def train(
 
         return Request(recipe, smoke, nproc, launcher, restart)
 
-    _run(request)
+    run_to_exit(request)
 
 
 @click.command()
 @click.argument("run", type=click.Path(path_type=Path))
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The new run's directory.")
-@_nproc_option
+@nproc_option
 def replay(run: Path, output: Path, nproc: int | None) -> None:
     """Run RUN again from its manifest, and say whether the losses match."""
     from trainer.engine import replay
@@ -84,14 +85,21 @@ def replay(run: Path, output: Path, nproc: int | None) -> None:
     ranks = nproc or replay.replay_ranks(manifest, machine)
     changes = replay.environment_differences(manifest, machine, ranks)
     say("\n  ".join(["The environment differs:", *changes]) if changes else "The environment is the same.")
-    _run(lambda: Request(recipe, manifest.smoke, ranks, replay_of=manifest), then=lambda: replay.compare(run, output))
+    run_to_exit(
+        lambda: Request(recipe, manifest.smoke, ranks, replay_of=manifest), then=lambda: replay.compare(run, output)
+    )
 
 
-def _run(request: Callable[[], "Request"], then: Callable[[], "Outcome"] | None = None) -> NoReturn:
+def run_to_exit(
+    request: Callable[[], "Request"],
+    then: Callable[[], "Outcome"] | None = None,
+    last: Callable[[], None] = lambda: None,
+) -> NoReturn:
+    """`then` follows a run that has finished, and `last` any end at all."""
     from trainer.launch.outcome import Outcome
     from trainer.launch.watch import Watch
 
-    watch = Watch().start()
+    watch = Watch(last).start()
     with ExitStack() as held, redirect_stdout(sys.stderr):  # libraries print their logs
         try:
             wanted = request()

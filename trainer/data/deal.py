@@ -5,7 +5,7 @@ Every rank computes the same deal, so none needs to be told its share.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +25,15 @@ class Dealing:
     packs: bool  # False: each sequence is a forward pass of its own
     paired: bool  # an example's sequences must meet in one micro-batch
     crossover: float  # the context at which attention costs a token as much as the rest of the model does
+    lockstep: bool = False  # ranks meet in every micro-batch, and so must all run the same number
 
     def cost(self, length: NDArray[np.int64]) -> NDArray[np.float64]:
         """Of a sequence's first `length` tokens."""
         return length + length.astype(np.float64) ** 2 / (2 * self.crossover)
+
+    def pairs(self, micro: "MicroBatch") -> float:
+        """Of a query and a key that it sees."""
+        return (micro.cost - micro.tokens) * self.crossover
 
 
 @dataclass(frozen=True)
@@ -64,49 +69,103 @@ class _Step:
         return best[self.place].reshape(self.units, self.width)
 
 
-class _Bin:
-    """Units that are computed together. `shared` is how much of any sequence it already holds."""
+class _Bins:
+    """Sets of units that are computed together. `shared` is how much of any sequence each already holds."""
 
-    def __init__(self, step: _Step, dealing: Dealing) -> None:
-        self._step, self._dealing, self.shared = step, dealing, step.inner.copy()
-        self.units: list[int] = []
-        self.tokens, self.room_taken, self.cost = 0, 0.0, 0.0
+    def __init__(self, step: _Step, dealing: Dealing, count: int) -> None:
+        self._step, self._dealing = step, dealing
+        self.units: list[list[int]] = []
+        self.shared = np.empty((0, *step.inner.shape), dtype=np.int64)
+        self.tokens, self.room_taken, self.cost = np.zeros((3, 0))
+        self.open(count)
 
-    def added_cost(self, unit: int) -> float:
-        return float((self._dealing.cost(self._step.lengths[unit]) - self._dealing.cost(self.shared[unit])).sum())
+    def open(self, count: int) -> None:
+        self.units += [[] for _ in range(count)]
+        if len(self.units) > len(self.shared):
+            self.shared = np.concatenate([self.shared, np.tile(self._step.inner, (len(self.units), 1, 1))])
+        self.tokens, self.room_taken, self.cost = np.pad(
+            [self.tokens, self.room_taken, self.cost], ((0, 0), (0, count))
+        )
 
-    def added_room(self, unit: int) -> float:
-        return float((self._step.lengths[unit] - self.shared[unit] * (1 - _GATHERED_TOKEN_SHARE)).sum())
+    def added(self, unit: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The cost and the room that `unit` would add to each."""
+        lengths, shared = self._step.lengths[unit], self.shared[: len(self.units), unit]
+        cost = (self._dealing.cost(lengths) - self._dealing.cost(shared)).sum(axis=1)
+        return cost, (lengths - shared * (1 - _GATHERED_TOKEN_SHARE)).sum(axis=1)
 
-    def add(self, unit: int) -> None:
-        self.units.append(unit)
-        self.cost += self.added_cost(unit)
-        self.room_taken += self.added_room(unit)
-        self.tokens += int((self._step.lengths[unit] - self.shared[unit]).sum())
-        self.shared = np.maximum(self.shared, self._step.shared_with(unit))
+    def taking(self, unit: int) -> NDArray[np.bool_]:
+        """As micro-batches. An empty one takes anything, and a full one a sequence that it already holds whole."""
+        cost, room = self.added(unit)
+        fits = (self.room_taken + room <= self._dealing.budget) | (cost == 0)
+        return (self.tokens == 0) | (fits & self._dealing.packs)
+
+    def add(self, unit: int, to: int) -> None:
+        cost, room = self.added(unit)
+        self.units[to].append(unit)
+        self.cost[to] += cost[to]
+        self.room_taken[to] += room[to]
+        self.tokens[to] += (self._step.lengths[unit] - self.shared[to, unit]).sum()
+        self.shared[to] = np.maximum(self.shared[to], self._step.shared_with(unit))
+
+    def micro_batches(self, which: slice) -> list[MicroBatch]:
+        """The costliest first, so that ranks which meet in every round wait least."""
+        step = self._step
+        made = [
+            MicroBatch(
+                [step.sequences[unit * step.width + at] for unit in units for at in range(step.width)], int(n), cost
+            )
+            for units, n, cost in zip(self.units[which], self.tokens[which], self.cost[which].tolist(), strict=True)
+            if units
+        ]
+        return sorted(made, key=lambda micro: -micro.cost)
 
 
 def deal(examples: Sequence[Example], dealing: Dealing) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches, the costliest first, so that ranks which meet in every round wait least."""
+    """Each rank's micro-batches."""
     step = _Step(examples, dealing)
-    ranks = [_Bin(step, dealing) for _ in range(dealing.ranks)]
-    for unit in np.argsort(-dealing.cost(step.lengths).sum(axis=1), kind="stable").tolist():
-        min(ranks, key=lambda rank: (rank.cost + rank.added_cost(unit), rank.cost)).add(unit)
-    return [_micro_batches(step, rank.units, dealing) for rank in ranks]
+    by_cost = np.argsort(-dealing.cost(step.lengths).sum(axis=1), kind="stable").tolist()
+    deals = [_by_totals(step, by_cost, dealing)]
+    if dealing.lockstep and dealing.ranks > 1:
+        deals += [_by_rounds(step, by_cost, dealing, reluctance) for reluctance in (1, 3)]
+    return min(deals, key=lambda dealt: duration(dealt, dealing))
 
 
-def _micro_batches(step: _Step, units: list[int], dealing: Dealing) -> list[MicroBatch]:
-    bins: list[_Bin] = []
-    for unit in sorted(units, key=lambda unit: step.place[unit * step.width]):
-        fitting = [b for b in bins if dealing.packs and b.room_taken + b.added_room(unit) <= dealing.budget]
-        # A full micro-batch still takes a sequence that it already holds whole.
-        fitting = fitting or [b for b in bins[-1:] if dealing.packs and b.added_cost(unit) == 0]
-        if not fitting:
-            bins.append(_Bin(step, dealing))
-        min(fitting or bins[-1:], key=lambda b: b.added_cost(unit)).add(unit)
-    return [
-        MicroBatch(
-            [step.sequences[unit * step.width + at] for unit in b.units for at in range(step.width)], b.tokens, b.cost
-        )
-        for b in sorted(bins, key=lambda b: -b.cost)
-    ]
+def duration(dealt: list[list[MicroBatch]], dealing: Dealing) -> float:
+    """Ranks wait for the slowest one, or in lockstep for the slowest of each round."""
+    costs = [[micro.cost for micro in rank] for rank in dealt]
+    return sum(map(max, zip_longest(*costs, fillvalue=0.0))) if dealing.lockstep else max(map(sum, costs))
+
+
+def _by_totals(step: _Step, by_cost: list[int], dealing: Dealing) -> list[list[MicroBatch]]:
+    """Each unit goes to the rank that then has the least, and each rank's are packed with their like."""
+    ranks = _Bins(step, dealing, dealing.ranks)
+    for unit in by_cost:
+        ranks.add(unit, int(np.lexsort((ranks.cost, ranks.cost + ranks.added(unit)[0]))[0]))
+    dealt = []
+    for units in ranks.units:
+        bins = _Bins(step, dealing, 1)
+        for unit in sorted(units, key=lambda unit: step.place[unit * step.width]):
+            bins.add(unit, int(np.where(bins.taking(unit), bins.added(unit)[0], np.inf).argmin()))
+            if bins.units[-1]:
+                bins.open(1)
+        dealt.append(bins.micro_batches(slice(None)))
+    return dealt
+
+
+def _by_rounds(step: _Step, by_cost: list[int], dealing: Dealing, reluctance: float) -> list[list[MicroBatch]]:
+    """Each unit goes where it lengthens its round least; a micro-batch that is begun counts `reluctance` times that.
+
+    Of equal places it takes the one that adds the least work, then that with the most time to spare for each token of
+    room, since small units can fill room but not time.
+    """
+    ranks = dealing.ranks
+    bins = _Bins(step, dealing, ranks)
+    for unit in by_cost:
+        cost, room = bins.added(unit)
+        spare = bins.cost.reshape(-1, ranks).max(axis=1).repeat(ranks) - bins.cost - cost
+        delay = np.maximum(-spare, 0) * np.where(bins.tokens > 0, reluctance, 1)
+        room_left = np.maximum(dealing.budget - bins.room_taken - room, 1)
+        bins.add(unit, int(np.lexsort((-spare / room_left, cost, np.where(bins.taking(unit), delay, np.inf)))[0]))
+        if any(bins.units[-ranks:]):
+            bins.open(ranks)
+    return [bins.micro_batches(slice(rank, None, ranks)) for rank in range(ranks)]

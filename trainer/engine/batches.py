@@ -1,7 +1,7 @@
 """This rank's part of a step, laid out and ready for the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from trainer.objectives.base import Objective
 class Work:
     batches: list[Batch]
     rounds: int  # the most micro-batches that any rank has
-    counts: dict[str, int]  # over all ranks, as are the two below
+    counts: dict[str, int]  # over all ranks, as are those below
     tokens: int
     computed_tokens: int
+    attended_pairs: float
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,14 @@ class Batcher:
             counts=self.objective.counts(examples),
             tokens=sum(len(sequence) for example in examples for sequence in example),
             computed_tokens=sum(micro.tokens for micros in dealt for micro in micros),
+            attended_pairs=sum(self.dealing.pairs(micro) for micros in dealt for micro in micros),
         )
+
+    def largest(self, longest_examples: Sequence[Example]) -> Batch:
+        """The fullest micro-batch of a step made of these, were nothing shared and all dealt to one rank."""
+        (micros,) = deal(longest_examples, replace(self.dealing, ranks=1, share=False))
+        sequences = max(micros, key=lambda micro: micro.tokens).sequences
+        return Batch(sequences, self.dealing.packs, False, self.objective.score_all(sequences), seed=(self.seed, 0))
 
     def idle(self) -> Batch:
         """The least that passes through every layer, for a rank that must keep step with the others. It weighs zero."""

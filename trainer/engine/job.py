@@ -10,7 +10,8 @@ from trainer.data.deal import Dealing
 from trainer.data.summary import Summary
 from trainer.model.source import ModelSource
 from trainer.plan.machine import Machine
-from trainer.plan.memory import Choices, Sizes
+from trainer.plan.memory import Choices, Footprint
+from trainer.plan.sizes import Sizes
 from trainer.recipe.schema import Recipe
 
 
@@ -18,7 +19,6 @@ class Job(BaseModel):
     recipe: Recipe
     source: ModelSource
     sizes: Sizes
-    packs: bool
     train: Prepared
     held_out: Prepared | None
     summary: Summary
@@ -37,15 +37,19 @@ class Job(BaseModel):
         return open_corpus(self.recipe, self.train, self.held_out)
 
     def dealing(self) -> Dealing:
-        return dealing_for(self.recipe, self.sizes, self.packs, self.choices, self.ranks)
+        return dealing_for(self.recipe, self.sizes, self.choices.strategy, self.choices.micro_batch_tokens, self.ranks)
+
+    def predicted_peak(self, tokens: int) -> float:
+        return Footprint(self.recipe, self.sizes, self.machine, self.ranks, 1).peak(self.choices, tokens)
 
 
-def dealing_for(recipe: Recipe, sizes: Sizes, packs: bool, choices: Choices, ranks: int) -> Dealing:
+def dealing_for(recipe: Recipe, sizes: Sizes, strategy: str, budget: int, ranks: int) -> Dealing:
     return Dealing(
         ranks=ranks,
-        budget=choices.micro_batch_tokens,
-        share=recipe.execution.share_prefixes and packs,
-        packs=packs,
+        budget=budget,
+        share=recipe.execution.share_prefixes and sizes.packs,
+        packs=sizes.packs,
         paired=recipe.trains_on_pairs,
         crossover=sizes.crossover,
+        lockstep=strategy not in ("ddp", "zero1"),
     )

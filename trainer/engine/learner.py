@@ -10,6 +10,7 @@ from trainer.engine.job import Job
 from trainer.engine.world import World
 from trainer.model import adapters, load
 from trainer.model.attention import choose_kernel
+from trainer.model.fused import fuse
 from trainer.model.kernels import KERNELS
 from trainer.model.patches import import_bitsandbytes_offline
 from trainer.model.scorer import Batch, Scorer
@@ -54,6 +55,17 @@ class Learner(nn.Module):
         return loss, torch.stack(list(means.values())).detach()
 
 
+def recompute(model: Any, layers: int) -> None:
+    """The first `layers`: by the time that the backward pass reaches them, the later ones have made room."""
+    if layers and not model.supports_gradient_checkpointing:
+        say(f"{type(model).__name__} cannot recompute its activations, so it keeps them.")
+    elif layers:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # only the reentrant kind needs that
+        for block in load.blocks(model)[layers:]:
+            block.gradient_checkpointing = False  # type: ignore[assignment]
+
+
 def build_learner(job: Job, world: World) -> Learner:
     """Where weights are sharded, only the first rank loads them, on the host; the strategy then hands them out."""
     recipe, dtype = job.recipe, load.DTYPES[job.choices.dtype]
@@ -71,19 +83,18 @@ def build_learner(job: Job, world: World) -> Learner:
     peft_config = adapters.adapt(model, recipe.adapter, recipe.training.seed)
 
     kernel = "sdpa"
-    if job.packs:
+    if job.sizes.packs:
         kernel, refusals = choose_kernel(
             recipe.execution.attention, model.config.get_text_config(), world.device, dtype
         )
         say(f"Attention: {kernel}" + "".join(f"\n  not {refusal}" for refusal in refusals))
-    if job.choices.recompute and not model.supports_gradient_checkpointing:
-        say(f"{type(model).__name__} cannot recompute its activations, so it keeps them.")
-    elif job.choices.recompute:
-        model.activation_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # only the reentrant kind needs that
+    if world.device.type == "cuda" and not recipe.execution.deterministic:  # a timing is not reproducible
+        for line in fuse(model, world.device, dtype):
+            say(line)
+    recompute(model, job.choices.recomputed_layers)
     objective = objective_for(recipe.objective)
     torch.manual_seed(recipe.training.seed)
     objective.attach(model, job.source)
-    learner = Learner(Scorer(model, KERNELS[kernel]), objective, dtype, world.device)
+    learner = Learner(Scorer(model, KERNELS[kernel], job.choices.keeps_attention), objective, dtype, world.device)
     learner.peft_config = peft_config
     return learner

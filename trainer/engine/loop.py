@@ -15,7 +15,7 @@ from transformers import get_scheduler
 
 from trainer.console import say
 from trainer.data.schedule import Schedule
-from trainer.engine import state
+from trainer.engine import state, usage
 from trainer.engine.allocator import keep_freed_memory
 from trainer.engine.batches import Batcher, Work
 from trainer.engine.final import save_final
@@ -29,8 +29,8 @@ from trainer.launch.watch import Watch
 from trainer.model.scorer import Batch
 from trainer.report import write_after_run
 from trainer.run import checkpoints, metrics
-from trainer.run.directory import disk_message, mark_finished
-from trainer.run.manifest import require_manifest
+from trainer.run.directory import disk_message, mark_finished, record_memory
+from trainer.run.manifest import Memory, require_manifest
 from trainer.run.publish import Publisher
 from trainer.run.trackers import Trackers
 
@@ -63,22 +63,36 @@ class Loop:
         self.strategy = apply_strategy(self.learner, job, world)
         self.batcher = Batcher(job.dealing(), self.learner.objective, world.rank, job.recipe.training.seed)
         self.learner.train()
+        self._rehearse()
         if self.step:
-            # An update that changes nothing, so that every strategy has optimizer state to restore into.
-            self._forward(self.batcher.idle(), {figure.per: 1 for figure in self.learner.figures.values()}, weight=0.0)
+            state.restore_moments(self.strategy, checkpoint)
+        self.strategy.set_step_count(self.step)
+
+    def _rehearse(self) -> None:
+        """Two updates that change nothing. The first makes the optimizer's state, and the second needs most memory."""
+        job, train = self.job, self.corpus.train
+        longest = np.argsort(train.column("tokens"), kind="stable")[-self.schedule.batch_size :]
+        largest = self.batcher.largest([train[int(position)] for position in longest])
+        if self.world.device.type == "cpu":
+            keep_freed_memory()
+        for batch in (self.batcher.idle(), largest):
+            self._forward(batch, {figure.per: 1 for figure in self.learner.figures.values()}, weight=0.0)
             self.strategy.update(learning_rate=0.0)
-            state.restore_moments(self.strategy, checkpoint, self.step)
+        if self.world.leads:
+            predicted = job.predicted_peak(largest.tokens) / 2**30
+            memory = Memory(tokens=largest.tokens, predicted_gib=predicted, measured_gib=usage.peak_gib(self.world))
+            with self._writing():
+                record_memory(self.run, memory)
+            if job.machine.gpus:
+                say(f"Largest micro-batch: {memory.measured_gib:.1f} GiB at its peak, {predicted:.1f} GiB predicted")
 
     def train(self) -> str:
         """Returns the closing words, on the first rank."""
         job, steps, output = self.job, self.schedule.steps, self.job.recipe.output
         say(
             f"Training: {steps:,} steps of {self.schedule.batch_size} examples on {self.world.size} rank(s); "
-            f"{self.strategy.name}, {job.choices.dtype}, {self.world.device.type}, micro-batches of "
-            f"{job.choices.micro_batch_tokens:,} tokens{', recompute' * job.choices.recompute}"
+            f"{self.strategy.name}, {job.choices.dtype}, {self.world.device.type}, {job.choices.describe()}"
         )
-        if self.world.device.type == "cpu":
-            keep_freed_memory()
         self.watch.defer_signals()
         timeout = job.recipe.execution.timeout_seconds if self.world.size > 1 else None
         with self._reporting(), self.watch.expecting_progress("training", timeout), ThreadPoolExecutor(1) as ahead:
@@ -88,11 +102,14 @@ class Loop:
             while self.step < steps:
                 began = time.perf_counter()
                 work, upcoming = upcoming.result(), ahead.submit(self._work, self.step + 2)
-                self._log(self.take_step(work) | {"seconds": time.perf_counter() - began})
+                line = self.take_step(work) | {"seconds": time.perf_counter() - began}
+                self._log(line | usage.gpu_figures(line, job, self.world))
                 if self._due(output.save_every) or self._save_is_overdue():
                     self.save()
                 if self._due(output.eval_every):
                     self.evaluate()
+            if job.source.is_random:
+                return ""
             with self._slow("saving the result"), self._writing():
                 save_final(self.strategy, job, self.step, self.watch.progress)
                 self.world.total([0])
@@ -118,19 +135,20 @@ class Loop:
         grad_norm = self.strategy.update(learning_rate)
         if not math.isfinite(grad_norm):
             self._refuse_step(step, "the gradient is not finite")
-        self.step = step
+        self.step, targets = step, work.counts["target_tokens"]
         return {"step": step, **figures, "grad_norm": grad_norm, "learning_rate": learning_rate} | {
             "examples": work.counts["examples"],
             "tokens": work.tokens,
             "computed_tokens": work.computed_tokens,
-            "target_tokens": work.counts["target_tokens"],
+            "target_tokens": targets,
+            "operations": self.job.sizes.operations(work.computed_tokens, targets, work.attended_pairs),
             "world_size": self.world.size,
             "strategy": self.strategy.name,
         }
 
     def _pass(self, work: Work, counts: dict[str, int]) -> dict[str, float]:
         """Run this rank's micro-batches, and add up the figures of all ranks. A signal ends the run at a boundary."""
-        figures, lockstep = self.learner.figures, self.strategy.lockstep
+        figures, lockstep = self.learner.figures, self.batcher.dealing.lockstep
         sums = torch.zeros(len(figures), dtype=torch.float64, device=self.world.device)
         rounds = work.rounds if lockstep else max(len(work.batches), 1)
         gave_up = 0
@@ -139,6 +157,7 @@ class Loop:
             if self.world.largest(self.watch.signal) if lockstep else self.world.stop_wanted(self.watch.signal):
                 gave_up = 1
                 break
+            self.strategy.before_micro_batch(last=index == rounds - 1)
             if index < len(work.batches):
                 sums += self._forward(work.batches[index], counts, weight=1.0)
             else:
@@ -179,7 +198,7 @@ class Loop:
         self._log({"step": self.step} | figures | notes)
 
     def save(self) -> None:
-        if self.step > self._saved_step:
+        if self.step > self._saved_step and not self.job.source.is_random:
             with self._slow("saving"), self._writing():
                 state.save_checkpoint(
                     self.strategy, self.run, self.step, self.job.recipe.output.keep, self.watch.progress

@@ -1,12 +1,14 @@
 """Check the recipe, the model, the machine and the data, the quickest first, before any weight is fetched."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 from trainer import hub
 from trainer.console import say, warn
 from trainer.data import sources
-from trainer.data.corpus import Prepared, find_sources, open_corpus, prepare_found
+from trainer.data.corpus import Corpus, Prepared, find_sources, open_corpus, prepare_found
+from trainer.data.deal import deal, duration
 from trainer.data.render import Renderer
 from trainer.data.schedule import Schedule
 from trainer.data.summary import sharing_saves, summarize
@@ -18,7 +20,8 @@ from trainer.families import KNOWN_MODELS
 from trainer.launch.topology import Topology
 from trainer.model.source import ModelSource, find_model
 from trainer.plan.machine import Machine
-from trainer.plan.memory import Footprint, Sizes
+from trainer.plan.memory import Footprint, dtype_for
+from trainer.plan.sizes import Sizes
 from trainer.recipe.schema import Recipe
 
 
@@ -64,8 +67,8 @@ def prepare_data(recipe: Recipe, source: ModelSource, pins: Pins) -> PreparedDat
     return PreparedData(renderer, prepared, prepared_held_out, notes, renderer.templates.to_save(tools_used))
 
 
-def _inspect_model(recipe: Recipe, source: ModelSource) -> tuple[Sizes, bool]:
-    """Build and adapt the architecture on the meta device. Returns its sizes, and whether examples can be packed."""
+def inspect_model(recipe: Recipe, source: ModelSource, machine: Machine) -> Sizes:
+    """Build and adapt the architecture on the meta device, and say what is trained."""
     import torch
 
     from trainer.model import adapters, load, measure, targets
@@ -79,7 +82,7 @@ def _inspect_model(recipe: Recipe, source: ModelSource) -> tuple[Sizes, bool]:
         adapters.adapt(model, recipe.adapter, recipe.training.seed)
         objective = objective_for(recipe.objective)
         objective.attach(model, source)
-    sizes = measure.measure(model, parameters)
+    sizes = measure.measure(model, parameters, load.DTYPES[dtype_for(recipe, machine)])
     sizes.trainable += sum(parameter.numel() for parameter in objective.parameters() if parameter.requires_grad)
 
     say(f"Model: {source.name} ({type(model).__name__}, {parameters:,} parameters)")
@@ -92,9 +95,33 @@ def _inspect_model(recipe: Recipe, source: ModelSource) -> tuple[Sizes, bool]:
             warn(
                 f"{resolved.layers_without_attention} layers' attention is not adapted; the target `attention` has all."
             )
-    if not load.packs(config):
+    if not sizes.packs:
         say(f"One example a forward pass: packed ones are not proven to stay apart in this {config.model_type}.")
-    return sizes, load.packs(config)
+    return sizes
+
+
+def longest_example(recipe: Recipe, corpus: Corpus) -> int:
+    """The most tokens that cannot be split between micro-batches."""
+    if recipe.trains_on_pairs:
+        return max(int(store.records["tokens"].max(initial=1)) for store in corpus.stores)
+    return _longest_sequence(corpus)
+
+
+def _longest_sequence(corpus: Corpus) -> int:
+    return max(int(store.lengths.max(initial=1)) for store in corpus.stores)
+
+
+def step_cost(recipe: Recipe, sizes: Sizes, corpus: Corpus, ranks: int) -> Callable[[str, int], float]:
+    """How long the first steps take by the cost model, given the strategy and the micro-batches' token budget."""
+    schedule = Schedule.of(recipe, len(corpus.train))
+    steps = [[corpus.train[at] for at in schedule.positions(n + 1)] for n in range(min(2, schedule.steps_per_epoch))]
+
+    @cache
+    def cost(strategy: str, budget: int) -> float:
+        dealing = dealing_for(recipe, sizes, strategy, budget, ranks)
+        return sum(duration(deal(examples, dealing), dealing) for examples in steps)
+
+    return cost
 
 
 def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, must_fit: bool) -> Job:
@@ -112,7 +139,7 @@ def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, 
     check_local_sources(recipe)
     source = find_model(recipe.model, pins.model)
     source.weight_files()
-    sizes, packs = _inspect_model(recipe, source)
+    sizes = inspect_model(recipe, source, machine)
     if must_fit:
         footprint(sizes).require_fit(strategy)
     elif reason := footprint(sizes).shortfall(strategy):
@@ -120,17 +147,16 @@ def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, 
 
     data = prepare_data(recipe, source, pins)
     corpus = open_corpus(recipe, data.train, data.held_out)
-    longest = max(int(store.lengths.max(initial=1)) for store in corpus.stores)
-    _require_room_for(longest, source)
-    choices = footprint(sizes).choose(strategy, longest * (2 if recipe.trains_on_pairs else 1))
-    dealing = dealing_for(recipe, sizes, packs, choices, topology.ranks)
+    _require_room_for(_longest_sequence(corpus), source)
+    cost = step_cost(recipe, sizes, corpus, topology.ranks)
+    choices = footprint(sizes).choose(strategy, longest_example(recipe, corpus), cost)
+    dealing = dealing_for(recipe, sizes, choices.strategy, choices.micro_batch_tokens, topology.ranks)
     summary = summarize(corpus, data.notes)
     summary.sharing_saves = sharing_saves(corpus, Schedule.of(recipe, len(corpus.train)), dealing)
     return Job(
         recipe=recipe,
         source=source,
         sizes=sizes,
-        packs=packs,
         train=data.train,
         held_out=data.held_out,
         summary=summary,

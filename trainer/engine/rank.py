@@ -34,7 +34,11 @@ def explain(error: Exception, job: Job) -> Outcome:
         choices = job.choices
         ways = [
             f"lower execution.micro_batch_tokens (now {choices.micro_batch_tokens:,})",
-            *(["set execution.recompute=true"] if not choices.recompute else []),
+            *(
+                ["set execution.recompute=true"]
+                if choices.keeps_attention or choices.recomputed_layers < job.sizes.layers
+                else []
+            ),
             *(
                 ["set execution.strategy=zero3"]
                 if job.ranks > 1 and choices.strategy in ("ddp", "zero1", "zero2")

@@ -26,6 +26,7 @@ from trainer.launch.watch import Watch
 from trainer.plan.machine import this_machine
 from trainer.recipe.schema import Recipe, Source
 from trainer.run import checkpoints, directory, publish
+from trainer.run.examples import write_examples
 from trainer.run.manifest import DataPin, Manifest, ModelPin, read_manifest, this_environment
 
 
@@ -79,7 +80,7 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
         if earlier.status == "finished" and (run / "final").is_dir():
             return Outcome(code=errors.FINISHED, message=f"This run is already finished: {run / 'final'}" * leads)
 
-    if leads:
+    if leads and not job.source.is_random:
         _require_disk(job, manifest.steps)
     job.source.fetch_weights(expected_bytes=2 * job.sizes.parameters)
     if leads:
@@ -91,6 +92,7 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
             directory.clear(run)
         hardware = {"world_size": job.ranks, "strategy": job.choices.strategy, "dtype": job.choices.dtype}
         directory.begin(run, manifest, this_environment().model_dump() | hardware | {"hardware": machine.model_dump()})
+        write_examples(run, job.corpus().train, job.source.tokenizer(), recipe.trains_on_pairs)
     watch.on_exit = partial(directory.end, run, record=leads)
 
     if started_by_launcher() or (job.ranks == 1 and request.launcher is None):

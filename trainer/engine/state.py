@@ -87,8 +87,7 @@ def restore_weights(learner: Learner, checkpoint: Path) -> None:
 
 
 @torch.no_grad()
-def restore_moments(strategy: Strategy, checkpoint: Path, step: int) -> None:
+def restore_moments(strategy: Strategy, checkpoint: Path) -> None:
     parameters = strategy.parameters
     for kind, name, tensor in _stored(checkpoint, MOMENTS):
         strategy.set_moment(parameters[name], kind, tensor)
-    strategy.set_step_count(step)

@@ -18,8 +18,8 @@ from trainer.launch.supervisor import STOP_SIGNALS, SUPERVISOR
 class Watch:
     """Until `defer_signals`, a signal ends the process at once: there is nothing to save yet."""
 
-    def __init__(self) -> None:
-        self.mailbox = Mailbox.of_this_rank()
+    def __init__(self, last: Callable[[], None] = lambda: None) -> None:
+        self.mailbox, self._last = Mailbox.of_this_rank(), last
         self.signal = 0
         self.on_exit: Callable[[int], int] = lambda code: code  # may record the code, and change it
         self._rank = os.environ.get("RANK", "0")
@@ -98,4 +98,5 @@ class Watch:
         finally:
             with suppress(OSError, ValueError, RuntimeError):
                 sys.stdout.flush()
+                self._last()
             os._exit(code)

@@ -19,7 +19,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.model import experts
-from trainer.model.load import text_modules
+from trainer.model.load import family_for, text_modules
+from trainer.model.lora import Lora
 from trainer.model.patches import import_bitsandbytes_offline
 from trainer.model.targets import Targets, ending_in, resolve_targets, short_name
 from trainer.recipe.schema import Adapter
@@ -45,10 +46,13 @@ def adapt(model: Any, adapter: Adapter, seed: int) -> Any:
         import_bitsandbytes_offline()  # before PEFT does
         targets = resolve_targets(model, adapter)
         config = _peft_config(model, adapter, targets, for_saving=True)
+        live = _peft_config(model, adapter, targets, for_saving=False)
+        if adapter.type == "lora" and family_for(model.config) is not None:
+            live._register_custom_module({nn.Linear: Lora})
         torch.manual_seed(seed)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")  # each trained copy is saved
-            inject_adapter_in_model(_peft_config(model, adapter, targets, for_saving=False), model)
+            inject_adapter_in_model(live, model)
         for name in targets.experts:
             experts.add_lora(model.get_submodule(name), adapter.rank, adapter.alpha, adapter.dropout)
     for parameter in model.parameters():

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from trainer.errors import UnfitError
+from trainer.model.keeping import attend_lightly, stand_in
 from trainer.model.kernels import KERNELS, Kernel, Options, Segments, sdpa
 from trainer.model.precision import compute_dtype
 
@@ -21,6 +22,7 @@ class Paths:
     segments: Segments
     keys: Tensor | None
     kernel: Kernel
+    outputs: dict[Any, Tensor] | None = None  # by layer, where a recomputed one is not to attend again
 
 
 def forest_attention(
@@ -38,9 +40,24 @@ def forest_attention(
 ) -> tuple[Tensor, None]:
     dtype = compute_dtype(query)
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
-    if paths.keys is not None:
-        key, value = key.index_select(0, paths.keys), value.index_select(0, paths.keys)
-    return paths.kernel(query, key, value, paths.segments, Options(scaling, sliding_window, dropout)).unsqueeze(0), None
+    inputs, keys = (query, key, value), paths.keys
+    outputs = None if dropout else paths.outputs  # a kernel that draws random numbers must draw them again
+
+    def gather(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return (query, key, value) if keys is None else (query, key.index_select(0, keys), value.index_select(0, keys))
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return paths.kernel(query, key, value, paths.segments, Options(scaling, sliding_window, dropout))
+
+    if (keys is None and outputs is None) or not any(tensor.requires_grad for tensor in inputs):
+        output = kernel(*gather(*inputs))
+    elif outputs is not None and module in outputs:
+        output = stand_in(outputs.pop(module), *inputs)
+    else:
+        output = attend_lightly(kernel, gather, *inputs)
+        if outputs is not None and torch.is_grad_enabled():
+            outputs[module] = output.detach()
+    return output.unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, forest_attention)

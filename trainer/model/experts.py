@@ -57,6 +57,8 @@ class Groups:
     def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """[rows, in] by [experts, in, out], each row with its own expert's matrix."""
         matrices = matrices.to(rows.dtype)
+        if rows.is_meta:
+            return rows @ matrices[0]
         if self.use_kernel and all(width % 8 == 0 for width in matrices.shape[1:]):  # it needs 16-byte strides
             return F.grouped_mm(rows, matrices, offs=self.ends)
         return torch.cat(

@@ -4,7 +4,7 @@ Queries and results are [tokens, heads, size]; keys and values are [tokens of al
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -16,14 +16,29 @@ from torch import Tensor
 _MASKED_QUERIES = 1024  # at a time, which bounds the mask's memory
 
 
+def to_device(array: Any, device: torch.device) -> Tensor:
+    """From page-locked memory, a copy to a GPU does not wait for the work that is queued there."""
+    tensor = torch.as_tensor(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 @dataclass
 class Segments:
     query_lengths: list[int]
     key_lengths: list[int]
     device: torch.device
+    _masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
+
+    def mask(self, queries: int, keys: int, window: int, dtype: torch.dtype) -> Tensor:
+        """For the last `queries` of `keys` tokens. It is additive, so that all layers save this one and no copy."""
+        if (shape := (queries, keys, window)) not in self._masks:
+            seen = torch.ones((queries, keys), dtype=torch.bool, device=self.device)
+            seen = seen.tril_(keys - queries).triu_(keys - queries - window + 1)
+            self._masks[shape] = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
+        return self._masks[shape]
 
     def _boundaries(self, lengths: list[int]) -> Tensor:
-        return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
+        return to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), self.device)
 
     @cached_property
     def query_boundaries(self) -> Tensor:
@@ -53,10 +68,10 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options:
         value.split(segments.key_lengths),
         strict=True,
     )
-    return torch.cat([_one_segment(*part, options) for part in parts])
+    return torch.cat([_one_segment(*part, segments, options) for part in parts])
 
 
-def _one_segment(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+def _one_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
         result = F.scaled_dot_product_attention(
@@ -76,8 +91,8 @@ def _one_segment(query: Tensor, key: Tensor, value: Tensor, options: Options) ->
     results = []
     for part in query.split(_MASKED_QUERIES):
         first, end = max(0, before - window + 1), before + len(part)
-        distance = torch.arange(before, end, device=key.device)[:, None] - torch.arange(first, end, device=key.device)
-        results.append(attend(part, key[first:end], value[first:end], (distance >= 0) & (distance < window)))
+        mask = segments.mask(len(part), end - first, window, query.dtype)
+        results.append(attend(part, key[first:end], value[first:end], mask))
         before = end
     return torch.cat(results) if len(results) > 1 else results[0]
 

@@ -66,9 +66,15 @@ def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
 def load_model(source: ModelSource, dtype: torch.dtype, quantization: Any = None, device: Any = None) -> Any:
     config = source.config()
     transformers.logging.disable_progress_bar()  # every rank would draw one
+    loader, given = auto_class(config), {}
+    if source.is_random:
+        skeleton = empty_model(config, dtype, source.trust_remote_code)
+        copied_anyway = quantization is not None or (device is not None and device.type != "cpu")
+        loader, given = type(skeleton), {"config": config, "state_dict": _random_weights(skeleton, copied_anyway)}
     try:
-        model, found = auto_class(config).from_pretrained(
-            source.folder,
+        model, found = loader.from_pretrained(
+            None if given else source.folder,
+            **given,
             dtype=dtype,
             device_map={"": device} if device is not None else None,
             trust_remote_code=source.trust_remote_code,
@@ -84,6 +90,19 @@ def load_model(source: ModelSource, dtype: torch.dtype, quantization: Any = None
             f"such as {missing[0]}. They would be random."
         )
     return model
+
+
+def _random_weights(skeleton: Any, share: bool) -> dict[str, torch.Tensor]:
+    """Drawn once for each shape, as drawing 30 billion numbers would take minutes."""
+    drawn: dict[tuple[Any, ...], torch.Tensor] = {}
+    weights = {}
+    for name, empty in skeleton.state_dict().items():
+        if (key := (empty.shape, empty.dtype)) not in drawn:
+            drawn[key] = torch.ones(key[0], dtype=key[1])
+            if empty.dim() > 1:
+                drawn[key].normal_(std=0.02)
+        weights[name] = drawn[key] if share else drawn[key].clone()
+    return weights
 
 
 def text_modules(model: Any) -> dict[str, nn.Module]:

@@ -1,17 +1,26 @@
-"""Read the sizes that decide memory and cost off a model, which may be on the meta device."""
+"""Read the sizes that decide memory and cost off a model on the meta device."""
 
+from contextlib import suppress
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
+from trainer.data.examples import Tokens
 from trainer.model import experts
-from trainer.model.load import blocks, family_for
-from trainer.plan.memory import Sizes
+from trainer.model.attention import Heads
+from trainer.model.load import blocks, family_for, packs
+from trainer.model.scorer import Batch, Scorer
+from trainer.plan.sizes import Sizes
+
+_TRACED_TOKENS, _TRACED_LAYERS = 128, 5
 
 
-def measure(model: Any, parameters: int) -> Sizes:
-    """`model` has its adapter; `parameters` is the count from before that."""
+def measure(model: Any, parameters: int, dtype: torch.dtype) -> Sizes:
+    """`model` has its adapter, and is of no use afterwards. `parameters` is the count from before the adapter."""
     config, family = model.config.get_text_config(), family_for(model.config)
     layers = blocks(model)
     top_k = getattr(config, "num_experts_per_tok", 1) or 1
@@ -26,18 +35,87 @@ def measure(model: Any, parameters: int) -> Sizes:
                 active += top_k * shape[0] * shape[1]
                 widths += top_k * sum(shape)
                 quantizable += count * shape[0] * shape[1] if family is not None else 0
-    hidden = model.get_input_embeddings().weight.shape[1]
-    heads = getattr(config, "num_attention_heads", 1) or 1
-    size = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None) or hidden // heads
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    vocabulary, hidden = model.get_input_embeddings().weight.shape
+    count = max(1, len(layers))
+    trained = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
+    if family is None:  # its code may depend on values, so it cannot be traced
+        kept, width = (1.6 * widths * dtype.itemsize + 16 * hidden * count) / count, hidden
+    else:
+        heads = Heads.of(config)
+        kept, width = _kept_by_a_layer(model, dtype), heads.queries * (heads.size + heads.value_size) // 2
     return Sizes(
         parameters=parameters,
-        frozen=sum(parameter.numel() for parameter in model.parameters()) - trainable,
-        trainable=trainable,
+        frozen=sum(parameter.numel() for parameter in model.parameters()) - sum(trained),
+        trainable=sum(trained),
+        largest_trained=max(trained, default=0),
         quantizable=quantizable,
-        layers=max(1, len(layers)),
+        layers=count,
+        largest_layer=max((sum(p.numel() for p in layer.parameters()) for layer in layers), default=0),
         hidden=hidden,
+        vocabulary=vocabulary,
         active=active,
-        widths=widths,
-        attention_width=heads * size,
+        attention_width=width,
+        windows=_windows(config, count),
+        kept_bytes=kept,
+        packs=packs(model.config),
+        full_logits=family is None,
     )
+
+
+def _windows(config: Any, layers: int) -> list[int]:
+    window = getattr(config, "sliding_window", None) or 0
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    return [window * (kind == "sliding_attention") for kind in kinds if kind in ("sliding_attention", "full_attention")]
+
+
+class _Traced(Exception):
+    pass
+
+
+def _kept_by_a_layer(model: Any, dtype: torch.dtype) -> float:
+    """The bytes for each token that autograd saves in the mean layer, from a forward pass over the first few."""
+    model.to(dtype).train()
+    scorer = Scorer(model, _shapes_only)
+    if not scorer.packs:
+        model.get_decoder().set_attn_implementation("shapes_only")
+    seen = {id(tensor.untyped_storage()): tensor for tensor in model.parameters()}
+    layers, kept = blocks(model), [0]
+
+    def save(tensor: Tensor) -> Tensor:
+        if id(tensor.untyped_storage()) not in seen:
+            seen[id(tensor.untyped_storage())] = tensor
+            kept[-1] += tensor.untyped_storage().nbytes()
+        return tensor
+
+    def end_layer(*_: object) -> None:
+        if len(kept) == min(_TRACED_LAYERS, len(layers)):
+            raise _Traced
+        kept.append(0)
+
+    for layer in layers:
+        layer.register_forward_hook(end_layer)
+    sequence = Tokens(np.ones(_TRACED_TOKENS, dtype=np.int64), np.arange(_TRACED_TOKENS) > 0)
+    with suppress(_Traced), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        scorer(Batch([sequence], scorer.packs, share=False), torch.device("meta"))
+    return (kept[0] + float(np.mean(kept[1:] or kept)) * (len(layers) - 1)) / len(layers) / _TRACED_TOKENS
+
+
+class _Attention(torch.autograd.Function):
+    """Saves what a fused kernel does. On the meta device, SDPA would save all its scores."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = query.new_empty((*query.shape[:-1], value.shape[-1]))
+        ctx.save_for_backward(query, key, value, output)
+        return output
+
+
+def _shapes_only(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    return _Attention.apply(query, key, value)
+
+
+def _shapes_only_in_a_model(_: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
+    return _shapes_only(*(tensor.transpose(1, 2) for tensor in (query, key, value))), None
+
+
+AttentionInterface.register("shapes_only", _shapes_only_in_a_model)

@@ -13,11 +13,9 @@ from trl.kernels import ChunkedLogProbFunction
 from trainer.data.examples import Tokens
 from trainer.data.layout import Forest, lay_out
 from trainer.model import attention, experts
-from trainer.model.kernels import Kernel, Segments, sdpa
+from trainer.model.kernels import Kernel, Segments, sdpa, to_device
 from trainer.model.load import family_for, packs
-
-# Columns of the head at a time. On a CPU a tile should stay in cache, and on a GPU fill the device.
-_VOCABULARY_TILE = {"cpu": 1024, "cuda": 32768}
+from trainer.plan.memory import VOCABULARY_TILE
 
 
 class Batch:
@@ -44,26 +42,22 @@ class Batch:
         self.target_trained = np.concatenate([forest.target_trained for forest in self.forests])
 
 
-def to_device(array: Any, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
-
-
 class Head(nn.Module):
     """A module of its own, so that ZeRO-3 can be told to gather the head's weight around it."""
 
     def forward(self, hidden: Tensor, tokens: Tensor, layer: Any, softcap: float | None) -> Tensor:
         # PEFT's wrapper answers with its trained copy even while the adapter is off.
         layer = layer.original_module if getattr(layer, "disable_adapters", False) else layer
-        tile = _VOCABULARY_TILE[hidden.device.type]
+        tile = VOCABULARY_TILE[hidden.device.type]
         return ChunkedLogProbFunction.apply(hidden, layer.weight, layer.bias, tokens, 1.0, tile, softcap, 1.0, ())[0]
 
 
 class Scorer(nn.Module):
     """`balancing_weight` is above zero where routers are trained in full, and the model has a loss for them."""
 
-    def __init__(self, model: Any, kernel: Kernel = sdpa) -> None:
+    def __init__(self, model: Any, kernel: Kernel = sdpa, keeps_attention: bool = False) -> None:
         super().__init__()
-        self.model, self.head, self.kernel = model, Head(), kernel
+        self.model, self.head, self.kernel, self.keeps_attention = model, Head(), kernel, keeps_attention
         self.family, self.packs = family_for(model.config), packs(model.config)
         self.text_config = model.config.get_text_config()
         is_full = not hasattr(model, "peft_config")
@@ -94,9 +88,9 @@ class Scorer(nn.Module):
         if self.packs:
             keys = None if forest.keys is None else to_device(forest.keys, device)
             segments = Segments(forest.query_lengths, forest.key_lengths, device)
-            options["paths"] = attention.Paths(segments, keys, self.kernel)
-        ids, positions = to_device(forest.ids, device)[None], to_device(forest.positions, device)[None]
-        output = self.model.get_decoder()(input_ids=ids, position_ids=positions, **options)
+            options["paths"] = attention.Paths(segments, keys, self.kernel, {} if self.keeps_attention else None)
+            options["position_ids"] = to_device(forest.positions, device)[None]
+        output = self.model.get_decoder()(input_ids=to_device(forest.ids, device)[None], **options)
         hidden = output.last_hidden_state.squeeze(0).index_select(0, to_device(forest.score_at, device))
         # Gemma 3's multimodal class ignores this setting of its text config.
         softcap = getattr(self.model.config, "final_logit_softcapping", None)

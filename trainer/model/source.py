@@ -11,10 +11,12 @@ from pydantic import BaseModel
 from trainer import hub
 from trainer.console import size
 from trainer.errors import UnfitError
-from trainer.files import file_digest, free_bytes, value_digest
+from trainer.families import KNOWN_MODELS
+from trainer.files import cache_folder, file_digest, free_bytes, value_digest, write_whole
 from trainer.recipe.schema import Model
 
 MINIATURE_PREFIX = "miniature:"
+RANDOM_WEIGHTS = "random-weights"  # a file that `trainer bench` leaves in place of weights
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 _WEIGHTS = (["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"], ["pytorch_model*.bin"])
 
@@ -62,7 +64,13 @@ class ModelSource(BaseModel):
             )
         return UnfitError(f"model.name: the {what} of {self.name} cannot be read: {str(error).strip().splitlines()[0]}")
 
+    @property
+    def is_random(self) -> bool:
+        return self.commit is None and (self.folder / RANDOM_WEIGHTS).is_file()
+
     def weight_files(self) -> list[str]:
+        if self.is_random:
+            return []
         names = self.listing or [path.name for path in self.folder.iterdir()]
         for patterns in _WEIGHTS:
             if found := sorted(name for pattern in patterns for name in fnmatch.filter(names, pattern)):
@@ -117,3 +125,14 @@ def find_model(model: Model, pinned_commit: str | None = None) -> ModelSource:
     if not (folder / "config.json").is_file():
         raise UnfitError(f'model.name: "{name}" has no config.json, so it is not a transformers model.')
     return ModelSource(name=name, folder=folder, commit=commit, listing=listing, trust_remote_code=trust)
+
+
+def find_architecture(model: Model) -> ModelSource:
+    """A source that is sure to have a config, and no more. That of a built-in recipe's model needs no network."""
+    known = KNOWN_MODELS.get(model.name)
+    if known is None or Path(model.name).is_dir():
+        return find_model(model)
+    folder = cache_folder() / "architectures" / model.name
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(folder / "config.json", json.dumps({"model_type": known.family} | known.sizes))
+    return ModelSource(name=model.name, folder=folder)

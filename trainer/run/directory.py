@@ -15,11 +15,11 @@ from trainer.errors import UnfitError
 from trainer.recipe import text
 from trainer.recipe.schema import Recipe
 from trainer.run import checkpoints
-from trainer.run.manifest import Manifest, Start, read_manifest, require_manifest
+from trainer.run.manifest import Manifest, Memory, Start, read_manifest, require_manifest
 
 STARTS_WITHOUT_PROGRESS = 5
 _OURS = ("manifest.json", "recipe.yaml", "metrics.jsonl", "checkpoints", "final")
-_EXTRAS = ("tensorboard", "wandb", "report.html")
+_EXTRAS = ("tensorboard", "wandb", "report.html", "examples.json", "eval.json")
 # Where the model, the data and the template lie is free to change; what they hold is compared by hash.
 _FREE = {
     "model": {"name", "revision", "trust_remote_code"},
@@ -118,6 +118,12 @@ def begin(run: Path, wanted: Manifest, start: dict[str, Any]) -> None:
         files.write_whole(run / "recipe.yaml", redact(text.dump(wanted.recipe.model_dump(mode="json"))))
     except OSError as error:
         raise UnfitError(disk_message(error, run)) from error
+
+
+def record_memory(run: Path, memory: Memory) -> None:
+    manifest = require_manifest(run)
+    manifest.starts[-1].memory = memory
+    manifest.write(run)
 
 
 def mark_finished(run: Path) -> None:

@@ -39,6 +39,14 @@ class Environment(_Record):
     image: str | None
 
 
+class Memory(_Record):
+    """Of the first rank, in the largest micro-batch, which is tried before any step."""
+
+    tokens: int
+    predicted_gib: float  # of tensors
+    measured_gib: float  # on a GPU, of tensors; on a CPU, of the whole process
+
+
 class Start(Environment):
     time: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     step: int  # of the newest checkpoint at that time
@@ -46,6 +54,7 @@ class Start(Environment):
     strategy: str
     dtype: str
     hardware: dict[str, Any]
+    memory: Memory | None = None
     exit_code: int | None = None
 
 

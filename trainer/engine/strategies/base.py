@@ -19,7 +19,6 @@ class Strategy(ABC):
     """Every method that touches a parameter is collective: all ranks call it, in the same order."""
 
     name: str
-    lockstep: bool  # whether ranks meet in every micro-batch, and so must all run the same number
     module: Any  # the learner as wrapped; call it for the forward pass
     optimizer: torch.optim.Optimizer
 
@@ -39,6 +38,9 @@ class Strategy(ABC):
         return torch.optim.AdamW(
             [{"params": group, "weight_decay": decay} for decay, group in groups.items()], fused=True
         )
+
+    def before_micro_batch(self, last: bool) -> None:  # noqa: B027
+        """`last` of its step."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:

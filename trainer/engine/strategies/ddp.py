@@ -15,7 +15,7 @@ from trainer.engine.world import World
 
 
 class Ddp(Strategy):
-    name, lockstep = "ddp", False
+    name = "ddp"
 
     def __init__(self, learner: Learner, job: Job, world: World) -> None:
         super().__init__(learner, job, world)

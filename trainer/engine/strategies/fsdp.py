@@ -14,7 +14,7 @@ from trainer.model.load import blocks
 
 
 class Fsdp(Strategy):
-    name, lockstep = "fsdp", True
+    name = "fsdp"
 
     def __init__(self, learner: Learner, job: Job, world: World) -> None:
         super().__init__(learner, job, world)
@@ -32,6 +32,10 @@ class Fsdp(Strategy):
     def parameters(self) -> dict[str, nn.Parameter]:
         self.learner.reshard()  # type: ignore[operator]  # after an evaluation, its own parameters are still gathered
         return super().parameters
+
+    def before_micro_batch(self, last: bool) -> None:
+        """An adapter's whole gradient is small enough to be added up here, and reduced once a step."""
+        self.module.set_requires_gradient_sync(last or self.learner.peft_config is None)
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.world.size).backward()  # FSDP averages over ranks

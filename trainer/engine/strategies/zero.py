@@ -39,7 +39,6 @@ class Zero(Strategy):
             self._shard(config)
         self.optimizer = self.new_optimizer()
         self.module = deepspeed.initialize(model=learner, optimizer=self.optimizer, config=config)[0]
-        self.lockstep = self._stage > 1
         if self._stage < 3:
             # It links parameters to their state after the first group's step, when the other group has none yet.
             for flat in (flat for group in self.optimizer.param_groups for flat in group["params"]):

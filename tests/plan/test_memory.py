@@ -1,0 +1,64 @@
+"""The memory model, against the allocations that torch's profiler sees."""
+
+import numpy as np
+import pytest
+from torch.profiler import ProfilerActivity, profile
+
+from tests.support.learners import learner_for, recomputing, resized
+from trainer.data.examples import Tokens
+from trainer.engine.preflight import inspect_model
+from trainer.model.scorer import Batch
+from trainer.model.source import find_model
+from trainer.plan.machine import Machine
+from trainer.plan.memory import Choices, Footprint
+from trainer.recipe.load import load_recipe
+
+LAPTOP = Machine(processor="", cores=2, memory=2**34)
+MID = {"hidden_size": 256, "num_hidden_layers": 6, "vocab_size": 4096}
+DENSE = MID | {"intermediate_size": 768, "head_dim": 64}
+SIZES = {
+    "llama": DENSE,
+    "mistral": DENSE | {"sliding_window": 4096},
+    "gemma3": DENSE | {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 3},
+    "glm4_moe_lite": MID | {"intermediate_size": 768, "moe_intermediate_size": 192, "mlp_layer_types": None},
+    "qwen3_5_moe": MID
+    | {"moe_intermediate_size": 128, "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2}
+    | {"num_hidden_layers": 8, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+}
+TOKENS = 768
+
+
+def measured_peak(learner):
+    """Parameters, gradients, Adam's two moments, and the most that a micro-batch adds to them."""
+    for parameter in learner.trained().values():
+        parameter.grad = parameter.detach() * 0
+    held = sum(parameter.nbytes * (4 if parameter.requires_grad else 1) for parameter in learner.parameters())
+    count = 2 if learner.scorer.packs else 1
+    rows = np.random.default_rng(0).integers(1000, size=(count, TOKENS // count))
+    batch = Batch([Tokens(ids, np.arange(len(ids)) > 0) for ids in rows], learner.scorer.packs, share=False)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
+        learner(batch, {"target_tokens": 1})[0].backward()
+    events = [event for event in seen.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return held + np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter"),
+    [*((family, {}) for family in SIZES), ("llama", {"type": "none"}), ("glm4_moe_lite", {"dropout": 0.1})],
+    ids=str,
+)
+def test_predicted_tensor_memory_is_within_15_percent(family, adapter, record_property):
+    folder = resized(family, "model", **SIZES[family])
+    overrides = [f"model.name={folder}", "adapter.rank=8", *(f"adapter.{k}={v}" for k, v in adapter.items())]
+    recipe = load_recipe("quickstart", overrides)
+    sizes = inspect_model(recipe, find_model(recipe.model), LAPTOP)
+    learner, ratios = learner_for(folder, **adapter), []
+    for layers, keeps in [(0, False), (3, sizes.packs), (sizes.layers, False)]:
+        choices = Choices(
+            dtype="fp32", strategy="ddp", micro_batch_tokens=TOKENS, recomputed_layers=layers, keeps_attention=keeps
+        )
+        predicted = Footprint(recipe, sizes, LAPTOP, 1, 1).peak(choices, TOKENS)
+        ratios.append(round(float(predicted / measured_peak(recomputing(learner, layers, keeps))), 3))
+
+    record_property("predicted_over_measured", ratios)
+    assert ratios == pytest.approx([1, 1, 1], abs=0.15)

@@ -1,0 +1,131 @@
+"""The engine's model beside its twin in plain transformers and PEFT, with the same adapter, which is not zero."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tests.support.oracle import plain_model, round_through_nf4
+from trainer.data.examples import Tokens
+from trainer.engine.learner import Learner, recompute
+from trainer.model import adapters, load
+from trainer.model.kernels import sdpa
+from trainer.model.scorer import Batch, Scorer
+from trainer.model.source import find_model
+from trainer.objectives import objective_for
+from trainer.recipe import schema
+
+CPU = torch.device("cpu")
+
+
+def learner_for(name, objective=None, device=CPU, dtype=torch.float32, kernel=sdpa, nf4=False, **adapter):
+    source, adapter = find_model(schema.Model(name=name)), schema.Adapter(rank=8, **adapter)
+    if nf4:
+        from trainer.model.quantize import load_quantized
+
+        model = load_quantized(source, dtype, adapter, device)
+    else:
+        model = load.load_model(source, torch.float32 if adapter.type == "none" else dtype, device=device)
+    config = adapters.adapt(model, adapter, seed=0)
+    learner = Learner(Scorer(model, kernel), objective_for(objective or schema.Sft()), dtype, device)
+    learner.peft_config, learner.folder, learner.nf4 = config, source.folder, nf4
+    generator = torch.Generator().manual_seed(1)
+    for parameter in learner.trained().values() if config else []:
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator).to(device)
+    return learner.train()
+
+
+def recomputing(learner, layers, keeps_attention):
+    recompute(learner.model, layers)
+    learner.scorer.keeps_attention = keeps_attention
+    return learner
+
+
+def twin_of(learner):
+    from peft import get_peft_model, set_peft_model_state_dict
+
+    model = round_through_nf4(plain_model(learner.folder)) if learner.nf4 else plain_model(learner.folder)
+    if learner.peft_config is None:
+        return model
+    config = copy.deepcopy(learner.peft_config)
+    config.inference_mode = False
+    model = get_peft_model(model, config).eval()
+    weights = {name: parameter.detach().cpu() for name, parameter in learner.trained().items()}
+    assert not set_peft_model_state_dict(model, weights | adapters.saved_buffers(learner.model)).unexpected_keys
+    return model
+
+
+def step_of(learner, examples, share=True):
+    """The loss, the other figures, and the gradients, of one micro-batch."""
+    sequences = [sequence for example in examples for sequence in example]
+    batch = Batch(sequences, learner.scorer.packs, share, learner.objective.score_all(sequences))
+    learner.zero_grad()
+    loss, figures = learner(batch, learner.objective.counts(examples))
+    loss.backward()
+    gradients = {name: parameter.grad.cpu() for name, parameter in learner.trained().items()}
+    return loss.item(), dict(zip(learner.figures, figures.tolist(), strict=True)), gradients
+
+
+def gradients_of(twin, loss):
+    """By the names in PEFT's files."""
+    from peft import get_peft_model_state_dict
+
+    twin.zero_grad()
+    loss.backward()
+    gradients = {name: parameter.grad for name, parameter in twin.named_parameters() if parameter.grad is not None}
+    if not hasattr(twin, "peft_config"):
+        return gradients
+    return get_peft_model_state_dict(twin, twin.state_dict() | gradients, save_embedding_layers=False)
+
+
+def assert_same_gradients(ours, theirs, tolerance=1e-5):
+    assert ours.keys() == theirs.keys()
+    got, wanted = (torch.cat([side[name].flatten() for name in ours]).double() for side in (ours, theirs))
+    assert wanted.norm() > 0 and (got - wanted).norm() <= tolerance * wanted.norm()
+    for name, gradient in theirs.items():  # a small tensor's fault must not hide behind the large ones
+        assert (ours[name] - gradient).norm() <= 30 * tolerance * gradient.norm() + 1e-3 * tolerance * wanted.norm(), (
+            name
+        )
+
+
+def random_forest(seed, longest=70, vocabulary=1000):
+    """Examples that branch off each other anywhere, repeat each other, or end inside another, with unlike masks."""
+    generator = np.random.default_rng(seed)
+    rows = [generator.integers(vocabulary, size=longest)]
+    rows += [rows[0], rows[0][: longest // 2], generator.integers(vocabulary, size=2)]
+    for _ in range(6):
+        stem = rows[generator.integers(len(rows))]
+        start = stem[: generator.integers(len(stem) + 1)]
+        rows.append(np.concatenate([start, generator.integers(vocabulary, size=generator.integers(2, longest // 2))]))
+    examples = []
+    for index in generator.permutation(len(rows)):
+        trained = generator.random(len(rows[index])) < generator.uniform(0.1, 0.9)
+        trained[0], trained[-1] = False, True
+        examples.append((Tokens(rows[index], trained),))
+    return examples
+
+
+def random_pairs(seed, count=4):
+    generator = np.random.default_rng(seed)
+    common, pairs = generator.integers(1000, size=5), []
+    for _ in range(count):
+        prompt = np.concatenate([common, generator.integers(1000, size=generator.integers(1, 20))])
+        sides = [np.concatenate([prompt, generator.integers(1000, size=generator.integers(1, 15))]) for _ in range(2)]
+        pairs.append(tuple(Tokens(ids, np.arange(len(ids)) >= len(prompt)) for ids in sides))
+    return pairs
+
+
+def resized(family, folder, weights=True, **sizes):
+    """A miniature's folder with other sizes, and random weights of those."""
+    source = find_model(schema.Model(name=f"miniature:{family}"))
+    source.tokenizer().save_pretrained(folder)
+    config = json.loads((source.folder / "config.json").read_text())
+    config.get("text_config", config).update(sizes)
+    (Path(folder) / "config.json").write_text(json.dumps(config))
+    if weights:
+        config = find_model(schema.Model(name=str(folder))).config()
+        torch.manual_seed(0)
+        load.auto_class(config).from_config(config).save_pretrained(folder)
+    return str(folder)

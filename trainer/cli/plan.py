@@ -1,0 +1,132 @@
+"""Commands that say what a run will take, before it is paid for."""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trainer.cli.common import json_option, load, recipe_arguments
+from trainer.cli.train import launcher_option, nproc_option, run_to_exit
+from trainer.console import started_by_launcher
+from trainer.errors import UnfitError
+
+if TYPE_CHECKING:
+    from trainer.engine.start import Request
+    from trainer.launch.outcome import Outcome
+    from trainer.plan.forecast import Plan
+
+_positive = click.FloatRange(min=0, max=1e18, min_open=True)
+
+
+@click.command()
+@recipe_arguments
+@click.option("--gpus", metavar="NxGPU", help="Like 8xH200; also H100, A100, L40S, RTX4090.  [default: this machine]")
+@click.option("--price", type=_positive, metavar="USD", help="For one GPU and one hour.")
+@click.option("--tokens", type=_positive, metavar="N", help="In one epoch, like 5e9.  [default: from the data]")
+@json_option
+def plan(
+    words: tuple[str, ...],
+    config: str | None,
+    gpus: str | None,
+    price: float | None,
+    tokens: float | None,
+    as_json: bool,
+) -> None:
+    """Foresee memory, hours and cost, from the model's config alone."""
+    from trainer.launch.topology import Topology
+    from trainer.plan.gpus import parse_gpus
+    from trainer.plan.machine import this_machine
+
+    recipe = load(words, config)
+    machine, ranks = parse_gpus(gpus) if gpus is not None else (here := this_machine(), max(1, len(here.gpus)))
+    from trainer.engine import planning
+    from trainer.engine.start import with_batch_size
+
+    made = planning.plan(with_batch_size(recipe, Topology(1, ranks)), machine, ranks, tokens, price)
+    click.echo(made.model_dump_json() if as_json else "\n".join(_plan_lines(made)))
+
+
+def _plan_lines(plan: "Plan") -> list[str]:
+    from trainer.plan.memory import Choices
+
+    def between(ends: tuple[float, float]) -> str:
+        return " to ".join(f"{end:,.0f}" if ends[0] >= 10 else f"{end:.2g}" for end in ends)
+
+    choices = Choices.model_validate(plan.model_dump())
+    lines = [f"On {plan.hardware}: {plan.strategy}, {plan.dtype}, {choices.describe()}", "Memory of each rank:"]
+    parts = plan.memory_gib | {"peak": plan.peak_gib}
+    lines += [f"  {name.replace('_', ' '):<17}{gib:8.1f} GiB" for name, gib in parts.items() if gib]
+    lines.append(f"It {'fits' if plan.fits else 'does not fit'} in the {plan.usable_gib:.1f} GiB that can be used.")
+    if not plan.fits:
+        lines += ["Any one of these makes it fit:", *(f"  {change}" for change in plan.changes)] * bool(plan.changes)
+        lines += ["No single change makes it fit."] * (not plan.changes)
+    if plan.hours:
+        cost = f", {between(plan.cost_usd)} USD" if plan.cost_usd else " (--price adds the cost)"
+        lines.append(f"{plan.tokens:,} tokens to compute: {between(plan.hours)} hours{cost}")
+    return lines + plan.assumptions
+
+
+@click.command()
+@recipe_arguments
+@click.option("--layers", type=click.IntRange(min=1), help="Build only the first N layers.")
+@click.option("--steps", type=click.IntRange(min=1), default=3, show_default=True, help="Timed, after one that is not.")
+@click.option("--rows", type=click.IntRange(min=1), help="Of data.max_length in a step.  [default: 16k tokens a GPU]")
+@click.option("--peak-tflops", type=_positive, metavar="N", help="Of one rank, for a device that is not known.")
+@nproc_option
+@launcher_option
+@json_option
+def bench(
+    words: tuple[str, ...],
+    config: str | None,
+    layers: int | None,
+    steps: int,
+    rows: int | None,
+    peak_tflops: float | None,
+    nproc: int | None,
+    launcher: str | None,
+    as_json: bool,
+) -> None:
+    """Time a few steps of the recipe's architecture, with random weights and no download."""
+    from trainer.launch.topology import find_topology
+    from trainer.plan.machine import this_machine
+
+    recipe, gpus = load(words, config), len(this_machine().gpus)
+    topology = find_topology(nproc, gpus)
+    if started_by_launcher() or topology.nodes > 1:
+        raise UnfitError("`trainer bench` starts its own ranks, on one node. Run it without a launcher, with --nproc.")
+    rows = rows or topology.ranks * max(1, (16384 if gpus else 0) // recipe.data.max_length)
+    folder, out = Path(tempfile.mkdtemp(prefix="trainer-bench-")), sys.stdout
+
+    def request() -> "Request":
+        from trainer.engine.bench import bench_recipe
+        from trainer.engine.start import Request
+
+        return Request(bench_recipe(recipe, folder, layers, steps, rows), nproc=nproc, launcher=launcher)
+
+    def report() -> "Outcome":
+        from trainer.engine.bench import figures
+        from trainer.launch.outcome import Outcome
+
+        found = figures(folder / "run", peak_tflops)
+        click.echo(json.dumps(found) if as_json else "\n".join(_bench_lines(found)), file=out)
+        return Outcome(code=0)
+
+    run_to_exit(request, then=report, last=lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def _bench_lines(found: dict[str, Any]) -> list[str]:
+    share = found["share_of_peak"]
+    return [
+        "{ranks}×{device}, {strategy}, {dtype}, {parameters:,} parameters, {tokens_per_step:,} tokens a step".format(
+            **found
+        ),
+        "{tokens_per_second:,.0f} tokens/s ({tokens_per_second_per_rank:,.0f} for each rank)".format(**found),
+        f"{found['teraflops_per_rank']:.3g} TFLOP/s for each rank"
+        + (f", {share:.1%} of its peak" if share else " (--peak-tflops adds the share of its peak)"),
+        f"  operations = {found['formula']}",
+        "Peak memory: {peak_gib:.1f} GiB, with {predicted_gib:.1f} GiB of tensors predicted".format(**found),
+    ]

@@ -1,0 +1,83 @@
+"""A recipe's own steps on its real architecture, with random weights and random rows, timed and then thrown away."""
+
+import json
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import UnfitError
+from trainer.model.miniature import miniature_folder
+from trainer.model.source import RANDOM_WEIGHTS, find_architecture, find_model
+from trainer.plan.gpus import peak_operations
+from trainer.plan.sizes import FORMULA
+from trainer.recipe.schema import Data, Model, Output, Recipe
+from trainer.run.manifest import require_manifest
+from trainer.run.metrics import read_metrics
+
+_SYLLABLES = ["ka", "lo", "mi", "nu", "re", "so", "ti", "va"]
+
+
+def bench_recipe(recipe: Recipe, folder: Path, layers: int | None, steps: int, rows: int) -> Recipe:
+    """Writes the model and the data to `folder`. Each step has `rows` examples of data.max_length tokens."""
+    source = find_architecture(recipe.model)
+    config = source.config()
+    text = config.get_text_config()
+    if layers is not None:
+        if layers > text.num_hidden_layers:
+            raise UnfitError(f"--layers is {layers}, and {recipe.model.name} has {text.num_hidden_layers}.")
+        text.num_hidden_layers = layers
+        for key in ("layer_types", "mlp_layer_types"):
+            if getattr(text, key, None):
+                setattr(text, key, getattr(text, key)[:layers])
+    model = folder / "model"
+    config.save_pretrained(model)
+    find_model(Model(name=str(miniature_folder("llama")))).tokenizer().save_pretrained(model)
+    (model / RANDOM_WEIGHTS).touch()
+
+    generator, length = np.random.default_rng(0), recipe.data.max_length
+    prompt_length = min(recipe.data.max_prompt_length or length, length // 4)
+
+    def words(count: int) -> str:
+        return " ".join(generator.choice(_SYLLABLES, count))
+
+    with (folder / "rows.jsonl").open("w") as file:
+        for _ in range(rows * (steps + 1)):
+            row: dict[str, Any] = {"input_ids": generator.integers(text.vocab_size, size=length).tolist()}
+            if recipe.trains_on_pairs:  # cut to length when they are prepared
+                row = {"prompt": words(prompt_length), "chosen": words(length), "rejected": words(length)}
+            file.write(json.dumps(row) + "\n")
+    data = Data(train=str(folder / "rows.jsonl"), max_length=length, max_prompt_length=max(1, prompt_length))
+    recipe = recipe.model_copy(update={"data": data, "output": Output(dir=str(folder / "run"), log_every=1)})
+    recipe = recipe.changed("training", max_steps=steps + 1, batch_size=rows, batch_size_per_rank=None)
+    return recipe.changed("model", name=str(model), revision=None)
+
+
+def figures(run: Path, peak_teraflops: float | None) -> dict[str, Any]:
+    """Medians over the steps but the first, which warms up."""
+    manifest, lines = require_manifest(run), read_metrics(run)[1:]
+    start = manifest.starts[-1]
+    gpus = start.hardware["gpus"]
+    known = peak_operations(gpus[0]) if gpus and start.dtype == "bf16" else None
+    peak = peak_teraflops * 1e12 if peak_teraflops else known
+    rate = median(line["operations"] / line["seconds"] for line in lines) / start.world_size
+    speed = median(line["tokens"] / line["seconds"] for line in lines)
+    assert start.memory is not None
+    return {
+        "device": gpus[0] if gpus else f"CPU ({start.hardware['cores']} cores)",
+        "ranks": start.world_size,
+        "strategy": start.strategy,
+        "dtype": start.dtype,
+        "parameters": manifest.parameters,
+        "trainable_parameters": manifest.trainable_parameters,
+        "tokens_per_step": lines[-1]["tokens"],
+        "seconds_per_step": median(line["seconds"] for line in lines),
+        "tokens_per_second": speed,
+        "tokens_per_second_per_rank": speed / start.world_size,
+        "teraflops_per_rank": rate / 1e12,
+        "share_of_peak": rate / peak if peak else None,
+        "formula": FORMULA,
+        "peak_gib": max(line.get("peak_gib", start.memory.measured_gib) for line in lines),
+        "predicted_gib": start.memory.predicted_gib,
+    }

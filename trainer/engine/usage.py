@@ -1,0 +1,27 @@
+"""How much of its device a rank uses."""
+
+import resource
+import sys
+
+import torch
+
+from trainer.engine.job import Job
+from trainer.engine.world import World
+from trainer.plan.gpus import peak_operations
+from trainer.run.metrics import Line
+
+
+def peak_gib(world: World) -> float:
+    """On a GPU, of tensors; on a CPU, of the whole process, whose libraries take most of a gibibyte."""
+    if world.device.type == "cuda":
+        return torch.cuda.max_memory_allocated(world.device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def gpu_figures(line: Line, job: Job, world: World) -> Line:
+    """What a step's line gains on a GPU."""
+    if not job.machine.gpus:
+        return {}
+    peak = peak_operations(job.machine.gpus[0]) if job.choices.dtype == "bf16" else None
+    share = {"share_of_peak": line["operations"] / line["seconds"] / (peak * world.size)} if peak else {}
+    return {"tokens_per_second": line["tokens"] / line["seconds"], "peak_gib": peak_gib(world)} | share

@@ -1,0 +1,111 @@
+"""A run's memory, time and cost on given hardware, and what to change if it does not fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel
+
+from trainer.plan.gpus import NODE, peak_operations
+from trainer.plan.memory import Choices, Footprint
+
+SHARE_OF_PEAK = (0.40, 0.20)  # for the low and the high end of the hours
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Load:
+    """A whole run's data, as far as it is known."""
+
+    longest: int
+    origin: str
+    tokens: float | None = None  # computed ones
+    targets: float = 0
+    pairs: float = 0  # of a query and a key
+    cost: Callable[[str, int], float] = lambda *_: 1.0
+
+
+class Plan(BaseModel):
+    hardware: str
+    ranks: int
+    parameters: int
+    trainable_parameters: int
+    dtype: str
+    strategy: str
+    micro_batch_tokens: int
+    recomputed_layers: int
+    keeps_attention: bool
+    memory_gib: dict[str, float]
+    peak_gib: float
+    usable_gib: float
+    fits: bool
+    changes: list[str]  # any one of which makes it fit
+    tokens: int | None
+    hours: tuple[float, float] | None
+    cost_usd: tuple[float, float] | None
+    assumptions: list[str]
+
+
+def _fitted(footprint: Footprint, strategy: str, load: Load) -> tuple[Choices, dict[str, float], bool]:
+    choices = footprint.choose(strategy, load.longest, load.cost)
+    parts = footprint.parts(choices, footprint.largest_micro_batch(choices.micro_batch_tokens, load.longest))
+    return choices, parts, sum(parts.values()) <= footprint.usable and not footprint.shortfall(choices.strategy)
+
+
+def _changes(footprint: Footprint, strategy: str, load: Load) -> Iterator[str]:
+    recipe, load = footprint.recipe, Load(load.longest, load.origin)
+    free = replace(footprint, recipe=recipe.changed("execution", micro_batch_tokens="auto", recompute="auto"))
+    if _fitted(free, strategy, load)[2]:
+        yield "execution.micro_batch_tokens=auto execution.recompute=auto"
+    elif (automatic := _fitted(free, "auto", load))[2]:
+        yield f"execution.strategy={automatic[0].strategy}"
+    quantized = replace(footprint, recipe=recipe.changed("model", quantization="nf4"))
+    if recipe.adapter.type != "none" and _fitted(quantized, strategy, load)[2]:
+        yield "model.quantization=nf4"
+    width = 2 if recipe.trains_on_pairs else 1
+    for length in (2**power for power in range(17, 7, -1) if 2**power * width < load.longest):
+        if _fitted(footprint, strategy, replace(load, longest=length * width))[2]:
+            yield f"data.max_length={length}"
+            break
+    for ranks in (2**power for power in range(1, 9) if 2**power > footprint.ranks and footprint.machine.gpus):
+        local = min(ranks, NODE)
+        node = footprint.machine.model_copy(
+            update={"memory": footprint.machine.memory // footprint.local_ranks * local}
+        )
+        if _fitted(replace(footprint, machine=node, ranks=ranks, local_ranks=local), strategy, load)[2]:
+            yield f"--gpus {ranks}x{footprint.machine.gpus[0]}"
+            break
+
+
+def make_plan(footprint: Footprint, strategy: str, load: Load, price: float | None) -> Plan:
+    recipe, sizes, machine = footprint.recipe, footprint.sizes, footprint.machine
+    choices, parts, fits = _fitted(footprint, strategy, load)
+    peak = peak_operations(machine.gpus[0]) if machine.gpus and choices.dtype == "bf16" else None
+    assumptions, hours = [load.origin], None
+    if load.tokens is not None and peak:
+        passes = (1.5 if recipe.objective.type == "dpo" else 1) * getattr(recipe.objective, "tokens_per_token", 1)
+        at_peak = passes * sizes.operations(load.tokens, load.targets, load.pairs) / (peak * footprint.ranks * 3600)
+        hours = (at_peak / SHARE_OF_PEAK[0], at_peak / SHARE_OF_PEAK[1])
+        assumptions.append(
+            f"The hours assume {SHARE_OF_PEAK[0]:.0%} to {SHARE_OF_PEAK[1]:.0%} of {peak / 1e12:.0f} TFLOP/s on each "
+            "GPU, without loading, evaluation or saving. `trainer bench` measures that share."
+        )
+        if choices.strategy == "zero3_offload":
+            assumptions.append("Offloaded weights cross the bus in every micro-batch, which the hours leave out.")
+    elif load.tokens is not None:
+        assumptions.append("No hours: they need bf16 on a GPU whose peak is known (see --gpus).")
+    return Plan(
+        hardware=f"{footprint.ranks}×{machine.gpus[0]}" if machine.gpus else machine.describe(),
+        ranks=footprint.ranks,
+        parameters=sizes.parameters,
+        trainable_parameters=sizes.trainable,
+        **choices.model_dump(),
+        memory_gib={name: round(value / GIB, 3) for name, value in parts.items()},
+        peak_gib=round(sum(parts.values()) / GIB, 3),
+        usable_gib=round(footprint.usable / GIB, 3),
+        fits=fits,
+        changes=[] if fits else list(_changes(footprint, strategy, load)),
+        tokens=None if load.tokens is None else round(load.tokens),
+        hours=hours,
+        cost_usd=(hours[0] * price * footprint.ranks, hours[1] * price * footprint.ranks) if hours and price else None,
+        assumptions=assumptions,
+    )
