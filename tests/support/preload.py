@@ -1,5 +1,6 @@
 """What the fork server imports, once, so that each process that a test starts need not."""
 
+import gc
 import importlib
 
 from trainer.model.patches import import_bitsandbytes_offline
@@ -13,6 +14,14 @@ for _module in (
         for name in ("llama", "mistral", "gemma3", "glm4_moe_lite", "qwen3_5_moe")
     ),
     "transformers.models.auto.tokenization_auto",
-    *("trainer.inference.evaluate", "trainer.inference.chat", "trainer.inference.merge", "trainer.report.page"),
+    *(
+        "trainer.inference.evaluate",
+        "trainer.inference.chat",
+        "trainer.inference.merge",
+        "trainer.report.page",
+        "trainer.inference.thinking",
+    ),
 ):
     importlib.import_module(_module)
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # builds a table
+gc.freeze()  # or each process's first collection would copy every page

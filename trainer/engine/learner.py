@@ -1,11 +1,12 @@
 """The module that a strategy wraps: a micro-batch goes in, and its share of the step's loss comes out."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.console import say
+from trainer.console import say, warn
 from trainer.engine.job import Job
 from trainer.engine.world import World
 from trainer.model import adapters, load
@@ -48,7 +49,7 @@ class Learner(nn.Module):
         if "balancing_loss" in self.figures:
             share = int(batch.target_trained.sum())
             sums["balancing_loss"] = torch.zeros((), device=self.device) if balancing is None else balancing * share
-        means = {name: sums[name].float() / counts[figure.per] for name, figure in self.figures.items()}
+        means = {name: sums[name].float() / max(counts[figure.per], 1) for name, figure in self.figures.items()}
         loss = torch.stack(
             [means[name] * figure.weight for name, figure in self.figures.items() if figure.weight]
         ).sum()
@@ -91,6 +92,9 @@ def build_learner(job: Job, world: World) -> Learner:
     if world.device.type == "cuda" and not recipe.execution.deterministic:  # a timing is not reproducible
         for line in fuse(model, world.device, dtype):
             say(line)
+    linear_attention = "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or [])
+    if world.device.type == "cuda" and linear_attention and find_spec("fla") is None:
+        warn("linear attention runs in plain PyTorch, which is slow. Install recipe-trainer[linear-attention].")
     recompute(model, job.choices.recomputed_layers)
     objective = objective_for(recipe.objective)
     torch.manual_seed(recipe.training.seed)

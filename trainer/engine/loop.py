@@ -167,7 +167,10 @@ class Loop:
         if gave_up_anywhere:
             self._stop()
         values = dict(zip(figures, totals, strict=True))
-        loss = sum(values[name] * figure.weight for name, figure in figures.items() if figure.weight)
+        terms = {
+            name: f.weight for name, f in figures.items() if f.weight and (self.learner.training or f.in_eval_loss)
+        }
+        loss = sum(values[name] * weight for name, weight in terms.items())
         return {"loss": loss} | (values if len(values) > 1 else {})
 
     def _forward(self, batch: Batch, counts: dict[str, int], weight: float) -> torch.Tensor:

@@ -64,6 +64,9 @@ class Scorer(nn.Module):
         self.balancing_weight = float(getattr(self.text_config, "router_aux_loss_coef", 0) or 0) if is_full else 0.0
         if self.packs:
             model.get_decoder().set_attn_implementation(attention.NAME)
+        self._unmasked = self.family is not None and self.family.layout == "single"
+        if self._unmasked:
+            model.get_decoder().set_attn_implementation("sdpa")  # which is causal without a mask
         if self.family is not None and self.family.experts:
             model.get_decoder().set_experts_implementation(experts.NAME)
 
@@ -90,6 +93,8 @@ class Scorer(nn.Module):
             segments = Segments(forest.query_lengths, forest.key_lengths, device)
             options["paths"] = attention.Paths(segments, keys, self.kernel, {} if self.keeps_attention else None)
             options["position_ids"] = to_device(forest.positions, device)[None]
+        elif self._unmasked:  # or the model would wait for the device, to see whether it has been given packed rows
+            options["attention_mask"] = dict.fromkeys(self.text_config.layer_types)
         output = self.model.get_decoder()(input_ids=to_device(forest.ids, device)[None], **options)
         hidden = output.last_hidden_state.squeeze(0).index_select(0, to_device(forest.score_at, device))
         # Gemma 3's multimodal class ignores this setting of its text config.

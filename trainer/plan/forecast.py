@@ -82,7 +82,7 @@ def make_plan(footprint: Footprint, strategy: str, load: Load, price: float | No
     peak = peak_operations(machine.gpus[0]) if machine.gpus and choices.dtype == "bf16" else None
     assumptions, hours = [load.origin], None
     if load.tokens is not None and peak:
-        passes = (1.5 if recipe.objective.type == "dpo" else 1) * getattr(recipe.objective, "tokens_per_token", 1)
+        passes = (1.5 if recipe.objective.type == "dpo" else 1) * recipe.objective.tokens_per_token
         at_peak = passes * sizes.operations(load.tokens, load.targets, load.pairs) / (peak * footprint.ranks * 3600)
         hours = (at_peak / SHARE_OF_PEAK[0], at_peak / SHARE_OF_PEAK[1])
         assumptions.append(

@@ -83,7 +83,7 @@ class Footprint:
     def parts(self, choices: Choices, tokens: int) -> dict[str, float]:
         """Bytes on one rank at the peak of a micro-batch of `tokens` tokens."""
         sizes, value, recomputed = self.sizes, self._value_bytes, choices.recomputed_layers
-        tokens *= getattr(self.recipe.objective, "tokens_per_token", 1)
+        tokens *= self.recipe.objective.tokens_per_token
         layer = sizes.kept_bytes * tokens
         if value == 2:  # autocast's copies of the trained weights
             layer += 2 * sizes.trainable / sizes.layers
@@ -92,12 +92,12 @@ class Footprint:
         edge = (sizes.hidden + sizes.attention_width * choices.keeps_attention) * value * tokens
         logits = min(tokens, _TILE_TOKENS) * min(sizes.vocabulary, VOCABULARY_TILE[self._kind])
         logits = tokens * sizes.vocabulary if sizes.full_logits else logits
-        head = logits * (value if self._kind == "cuda" and not sizes.full_logits else 16) + 16 * sizes.hidden * tokens
+        head = logits * (value if self._kind == "cuda" and not sizes.full_logits else 26) + 16 * sizes.hidden * tokens
         layer_weights = sizes.largest_layer * (4 if self.recipe.adapter.type == "none" else value)
         outside_layers = 2 * sizes.vocabulary * sizes.hidden * value
         return self.state(choices.strategy) | {
             "activations": (sizes.layers - recomputed) * layer + recomputed * edge,
-            "working": max(head, layer * (0.3 + (recomputed == sizes.layers)))
+            "working": max(head, layer * (0.5 + (recomputed == sizes.layers)))
             + 4 * sizes.largest_trained
             + (layer_weights if self.recipe.model.quantization == "nf4" else 0),
             "gathered_weights": 3 * layer_weights + outside_layers if choices.strategy in SHARDS_WEIGHTS else 0,

@@ -1,0 +1,88 @@
+"""Each GPU path against plain fp32 transformers on the CPU, on random weights."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.support.learners import gradients_of, learner_for, random_forest, recomputing, step_of, twin_of
+from tests.support.oracle import sft_loss
+from trainer.families import FAMILIES
+from trainer.model import attention, fused
+from trainer.model.kernels import KERNELS
+from trainer.model.scorer import Batch
+
+pytestmark = pytest.mark.gpu
+HEADS = {
+    "llama": attention.Heads(32, 8, 128, 128, windowed=False),
+    "gemma3": attention.Heads(32, 16, 128, 128, windowed=True),
+    "glm4_moe_lite": attention.Heads(20, 20, 256, 256, windowed=False),
+}
+
+
+def kernel_named(name):
+    if name == "flash" and find_spec("flash_attn") is None:
+        pytest.skip("flash-attn is not installed: scripts/setup.sh flash-attn")
+    return KERNELS[name]
+
+
+def assert_close_to_plain(learner, twin, tolerance, record_property):
+    examples = random_forest(0)
+    wanted = sft_loss(twin, [tokens for (tokens,) in examples])
+    theirs = gradients_of(twin, wanted)
+    _, figures, ours = step_of(learner, examples)
+    got, expected = (torch.cat([side[name].flatten() for name in theirs]) for side in (ours, theirs))
+    difference = float((got - expected).norm() / expected.norm())
+    record_property("gradient_difference", difference)
+    assert figures["nll_loss"] == pytest.approx(wanted.item(), rel=tolerance / 10) and difference < tolerance
+
+
+@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_equals_sdpa_at_real_head_sizes_with_branches_and_windows(device, name, heads):
+    assert attention.self_test(kernel_named(name), HEADS[heads], device, torch.bfloat16) is None
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("family", ["gemma3", "glm4_moe_lite"])
+def test_a_kernel_trains_a_forest_whose_layers_are_recomputed(device, family, name, record_property):
+    learner = learner_for(f"miniature:{family}", device=device, dtype=torch.bfloat16, kernel=kernel_named(name))
+    twin = twin_of(learner)
+    assert_close_to_plain(recomputing(learner, 2, keeps_attention=True), twin, 0.1, record_property)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 0.1)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_parity(device, family, dtype, tolerance, record_property):
+    targets = ["attention", "mlp"] + ["experts"] * bool(FAMILIES[family].experts)
+    learner = learner_for(f"miniature:{family}", device=device, dtype=dtype, targets=targets)
+    assert_close_to_plain(learner, twin_of(learner), tolerance, record_property)
+
+
+def test_nf4_experts(device, record_property):
+    options = {"device": device, "dtype": torch.bfloat16, "nf4": True, "targets": ["mlp", "experts"]}
+    learner = learner_for("miniature:glm4_moe_lite", **options)
+    assert_close_to_plain(learner, twin_of(learner), 0.15, record_property)
+
+
+def test_fused_norms_and_activations(device, record_property):
+    learner = learner_for("miniature:gemma3", device=device, dtype=torch.bfloat16)
+    twin, lines = twin_of(learner), fused.fuse(learner.model, device, torch.bfloat16, at_least=0)
+
+    assert not any("not fused" in line for line in lines), lines
+    assert_close_to_plain(learner, twin, 0.1, record_property)
+
+
+def test_a_micro_batch_never_waits_for_the_gpu(device):
+    learner = learner_for("miniature:glm4_moe_lite", device=device, dtype=torch.bfloat16, targets=["mlp", "experts"])
+    examples = random_forest(0)
+    loss = step_of(learner, examples)[0]  # compiles the kernels
+    batch = Batch([tokens for (tokens,) in examples], packed=True, share=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        again = learner(batch, learner.objective.counts(examples))[0]
+        again.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    assert again.item() == pytest.approx(loss, rel=1e-3)

@@ -1,0 +1,44 @@
+"""Whole runs on the GPUs that are there, and the speed at real layer sizes."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support.plain_bench import plain_steps
+from tests.support.processes import trainer
+from tests.support.runs import column, tiny_recipe
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def in_fp32(tmp_path_factory, device):
+    folder = tmp_path_factory.mktemp("fp32")
+    recipe = tiny_recipe("glm4_moe_lite", folder=folder, training={"max_steps": 2})
+    trainer("train", recipe, "--nproc=1", "model.dtype=fp32", "execution.deterministic=true").ok()
+    return recipe, folder / "run"
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp"])
+def test_each_strategy_takes_its_steps_in_bf16(in_fp32, strategy):
+    recipe, reference = in_fp32
+    ranks = max(1, min(2, torch.cuda.device_count()))
+    trainer("train", recipe, "output.dir=run", "model.dtype=bf16", f"execution.strategy={strategy}", ranks=ranks).ok()
+
+    assert column("run", "strategy") == [strategy] * 2 and column("run", "world_size") == [ranks] * 2
+    assert column("run", "loss") == pytest.approx(column(reference, "loss"), rel=1e-2)
+    assert column("run", "grad_norm") == pytest.approx(column(reference, "grad_norm"), rel=5e-2)
+
+
+def test_bench_beside_plain_transformers_and_peft(device, record_property):
+    layers, length, rows = (3, 4096, 4) if device.type == "cuda" else (1, 64, 2)
+    words = ["zen-coder-flash", f"data.max_length={length}", "execution.strategy=ddp"]
+    ours = json.loads(trainer("bench", *words, f"--layers={layers}", f"--rows={rows}", "--nproc=1", "--json").ok().out)
+    theirs = json.loads(trainer(words, layers, rows, str(device), target=plain_steps).ok().out)
+    record_property("ours", ours)
+    record_property("plain", theirs)
+
+    assert ours["trainable_parameters"] == theirs["trainable_parameters"]
+    assert ours["tokens_per_step"] == theirs["tokens_per_step"]
+    assert device.type == "cpu" or ours["peak_gib"] < 1.15 * ours["predicted_gib"]
