@@ -1,5 +1,6 @@
 """Commands that look at a recipe's data without training."""
 
+import io
 import json
 import sys
 from itertools import groupby
@@ -116,6 +117,8 @@ def preview(words: tuple[str, ...], config: str | None, smoke: bool, rows: int |
     import numpy as np
 
     recipe = load(words, config, smoke)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the data may hold what the terminal's encoding lacks
     corpus, tokenizer = _prepared(recipe)
     store = corpus.train.store
     for index in np.unique(corpus.train.indexes)[: rows or (None if as_json else 3)].tolist():

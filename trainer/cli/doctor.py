@@ -82,7 +82,8 @@ def _storage() -> Iterator[Finding]:
 
     folders = {"runs": Path.cwd(), "prepared data": cache_folder(), "model cache": Path(constants.HF_HUB_CACHE)}
     for name, folder in folders.items():
-        writable = os.access(next(path for path in [folder, *folder.parents] if path.exists()), os.W_OK)
+        nearest = next(path for path in [folder, *folder.parents] if os.path.exists(path))  # noqa: PTH110
+        writable = nearest.is_dir() and os.access(nearest, os.W_OK)
         yield (
             "ok" if writable else "problem",
             name,

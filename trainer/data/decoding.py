@@ -41,6 +41,16 @@ def open_text(path: Path, encoding: str, newline: str | None = None) -> IO[str]:
     return io.TextIOWrapper(_open_bytes(path), encoding=encoding, errors=errors, newline=newline)
 
 
+def _unmarked_utf16(head: bytes) -> str | None:
+    """Latin text has a zero in every other byte. Other scripts break UTF-8, and have one at each line's end."""
+    if head.count(0) > len(head) // 4:
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    if 0 not in head or "\ufffd" not in head.decode(errors="replace")[:-1]:
+        return None
+    little, big = (head.decode(name, errors="replace").count("\n") for name in ("utf-16-le", "utf-16-be"))
+    return None if little == big else "utf-16-le" if little > big else "utf-16-be"
+
+
 def detect(path: Path, name: str) -> TextFormat:
     with _open_bytes(path) as file:
         head = file.read(4096)
@@ -49,8 +59,8 @@ def detect(path: Path, name: str) -> TextFormat:
     if head.startswith(b"version https://git-lfs"):
         raise UnfitError(f"{name}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
     encoding = next((encoding for mark, encoding in _MARKS if head.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and (head.count(0) > len(head) // 4 or b"\n\0" in head or b"\0\n" in head):
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    if encoding == "utf-8":
+        encoding = _unmarked_utf16(head) or encoding
 
     undecoded = decoded = bare_newlines = False
     foreign_line, line = None, 1

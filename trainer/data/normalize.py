@@ -120,10 +120,12 @@ def _by_layout(row: _Row, pairs: bool, note: Note) -> tuple[str, Content]:
             messages = _with_system(row, to_messages(row["messages"], row.names["messages"], note), note)
             if messages[-1]["role"] != "assistant" and row.has("response"):
                 messages += _turns(row["response"], "assistant", row.names["response"], note)
+            if messages[-1]["role"] != "assistant" and row.has("chosen") and row.has("rejected"):
+                raise _pair_under_sft(row)
             return "ShareGPT" if sharegpt else "OpenAI messages", Conversation(messages, to_tools(row["tools"]))
         if has_exchange:
             answer = _turns(row.needed("response"), "assistant", row.names["response"], note)
-            first = next((at for at, turn in enumerate(answer) if turn["role"] == "assistant"), len(answer))
+            first = 0 if answer[0]["role"] == "assistant" else len(answer) - 1
             prompt = _prompt_before(row, answer[:first], answer, note)
             names = (row.names.get("prompt", "messages"), row.names["response"])
             layout = "Alpaca" if names[0] == "instruction" else "/".join(names)
@@ -131,10 +133,7 @@ def _by_layout(row: _Row, pairs: bool, note: Note) -> tuple[str, Content]:
     if "text" in row.names and (not is_pair or "text" in columns):
         return "text", Document(text_of(row.needed("text"), f'"{row.names["text"]}"', note))
     if is_pair:
-        raise RowError(
-            "the row is a preference pair, and the objective is sft. Set objective.type=orpo or dpo, or train on the "
-            f"better answers alone with data.columns.response={row.names['chosen']}"
-        )
+        raise _pair_under_sft(row)
     if "messages" in row.names:
         row.needed("messages")
     if _are_messages(row.given):
@@ -146,6 +145,13 @@ def _by_layout(row: _Row, pairs: bool, note: Note) -> tuple[str, Content]:
             if len(row.given) < 5 and _KNOWN & set(map(folded, value[0])):
                 raise RowError(f'the rows seem to be inside "{name}". Save that list alone, as JSON or JSON Lines')
     raise RowError(f"the layout is unknown: the row has {row.listed()}. Name the ones to use, like {_example(row)}")
+
+
+def _pair_under_sft(row: _Row) -> RowError:
+    return RowError(
+        "the row is a preference pair, and the objective takes single answers. Set objective.type=orpo or dpo, or "
+        f"train on the better answers alone with data.columns.response={row.names['chosen']}"
+    )
 
 
 def _example(row: _Row) -> str:
@@ -233,7 +239,7 @@ def _prompt_before(row: _Row, opening: list[Message], whole: list[Message], note
     spoken = [turn for turn in prompt if turn["role"] != "system"]
     if prompt[-len(opening) :] == opening:
         return prompt
-    if prompt[-1]["role"] != "user" and opening[0]["role"] != "system" and whole[: len(spoken) or None] != spoken:
+    if prompt[-1]["role"] != "user" and opening[0]["role"] != "system" and opening[:1] != spoken[:1]:
         return prompt + opening  # the answer's column goes on where the prompt ends
     if not all(turn in whole for turn in spoken):
         note("have a prompt that is not part of their conversation, which is trained without it")

@@ -188,10 +188,14 @@ def _render(chunk: _Chunk, columns: dict[Any, str], renderer: Renderer, pairs: b
     return _Done(store.pack(examples), tally, problems[:PROBLEMS_LISTED])
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _in_order(work: Callable[[_Chunk], _Done], chunks: Iterator[_Chunk]) -> Iterator[_Done]:
     """Only a few chunks are in flight, so memory does not grow with the data."""
     first = list(islice(chunks, _CHUNKS_WITHOUT_WORKERS + 1))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = _cores()
     if len(first) <= _CHUNKS_WITHOUT_WORKERS or cores == 1:
         yield from map(work, chain(first, chunks))
         return

@@ -183,7 +183,9 @@ def _columnar_rows(path: Path, name: str, kind: str) -> Iterator[Row]:
             batches = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20).iter_batches(64, use_threads=False)
         else:
             source = pyarrow.OSFile(str(path))
-            if source.read_at(6, 0) == b"ARROW1":
+            has_index = source.read(6) == b"ARROW1"
+            source.seek(0)
+            if has_index:
                 whole = pyarrow.ipc.open_file(source)
                 batches = map(whole.get_batch, range(whole.num_record_batches))
             else:

@@ -87,7 +87,10 @@ class Renderer:
         written = "\n".join([*texts, json.dumps([tools, calls], ensure_ascii=False) if uses_tools else ""])
         spells_control = self._control.search(written) is not None
         tally.counts["with_control_tokens"] += spells_control
-        return self._tool_turns if uses_tools else self._plain_turns, not spells_control
+        turns = self._tool_turns if uses_tools else self._plain_turns
+        if marker := turns.foreign_marker:
+            tally.notes[f"get {marker} from the chat template as plain text, since the model has no such token"] += 1
+        return turns, not spells_control
 
     def _conversation(self, conversation: Conversation, tally: Tally) -> list[Tokens]:
         messages, tools = conversation.messages, conversation.tools

@@ -148,8 +148,7 @@ def _without_splits(source: Source, key: str) -> Found:
 
 def _hub_data_set(source: Source, key: str, pins: Mapping[str, str]) -> Found:
     """`datasets` says which files make up the split. They are read here, since its loaders change values."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub import auth_check, snapshot_download
 
     commit, listing = hub.resolve(source.path, "dataset", pins.get(pin_name(source), source.revision))
     snapshot = hub.snapshot_folder(source.path, "dataset", commit)
@@ -165,8 +164,8 @@ def _hub_data_set(source: Source, key: str, pins: Mapping[str, str]) -> Found:
         try:
             builder = datasets.load_dataset_builder(source.path, source.config, revision=commit)
         except (ValueError, FileNotFoundError, RuntimeError) as error:
-            if isinstance(error.__context__, GatedRepoError):
-                raise error.__context__ from None
+            if isinstance(error, datasets.exceptions.DatasetNotFoundError):
+                auth_check(source.path, repo_type="dataset")  # raises the client's own error, which `datasets` hid
             cause = str(error).partition("\nExample of usage")[0].replace("\n", " ").rstrip(".")
             advice = "\nSet data.config to one of them." if "onfig" in cause else ""
             raise UnfitError(f"{key}: {source.path}: {cause}.{advice}") from error

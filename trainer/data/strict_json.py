@@ -53,6 +53,12 @@ def loads(text: str, what: str = "the row") -> Any:
 def _fault(text: str, error: json.JSONDecodeError) -> str:
     if text[error.pos : error.pos + 1] == "'":
         return "it has single quotes, as Python prints values; write it with json.dumps"
+    if error.pos == 0:
+        return f"it starts with {text[:20]!r}"
+    if text[error.pos : error.pos + 1] in ("}", "]") and text[: error.pos].rstrip().endswith(","):
+        return f"a comma too many before column {error.colno}"
+    if error.msg == "Extra data":
+        return f"{text[error.pos : error.pos + 20]!r} follows its end, at column {error.colno}"
     return f"{error.msg.removesuffix(' at')} at column {error.colno}"
 
 

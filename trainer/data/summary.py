@@ -91,7 +91,7 @@ def _counted(count: int, text: str) -> str:
     if count == 1:
         verbs = {"are": "is", "have": "has"}
         text = re.sub(r"\b(row|example)s (\w+)", lambda m: f"{m[1]} {verbs.get(m[2], m[2] + 's')}", text, count=1)
-        text = text.replace(" and are ", " and is ")
+        text = "row" if text == "rows" else text.replace(" and are ", " and is ")
     return f"{count:,} {text}"
 
 
@@ -113,7 +113,7 @@ def headline(summary: Summary) -> list[str]:
     """What every run says about its data: the layout, and all that was left out, cut or is odd."""
     s = summary
     several = len(s.layouts) > 1
-    layouts = ", ".join(f"{name} ({rows:,} rows)" if several else name for name, rows in s.layouts.items()) or "none"
+    layouts = ", ".join(f"{name} ({_counted(rows, 'rows')})" if several else name for name, rows in s.layouts.items())
     held_out = f"{s.eval_examples:,} held out" if s.eval_examples else "none held out (see data.eval_fraction)"
     findings = [
         (s.bad_rows, "rows are bad and left out"),
@@ -131,7 +131,7 @@ def headline(summary: Summary) -> list[str]:
     ]
     return [
         f"Data: {s.examples:,} examples, {held_out}; {s.tokens:,} tokens, {s.target_tokens:,} trained",
-        f"  layout: {layouts}",
+        f"  layout: {layouts or 'none'}",
         *(f"  {_counted(count, text)}" for count, text in findings if count),
         *(f"  {note}" for note in s.notes),
     ]
@@ -141,7 +141,7 @@ def objection(summary: Summary, on_bad_row: str) -> str | None:
     """Why this data cannot be trained on, if so."""
     bad = summary.bad_rows + summary.eval_bad_rows
     causes = {problem.message for problem in summary.problems}
-    if summary.bad_rows == summary.rows > 1 and len(causes) == 1 and re.search(r"data\.columns|objective", *causes):
+    if summary.bad_rows == summary.rows > 1 and len(causes) == 1 and re.search(r"data\.columns|objective", min(causes)):
         return f"{listed(summary.problems[:1])}\nNone of the {summary.rows:,} rows can be trained."
     if bad and (on_bad_row == "error" or not summary.examples):
         more = f"... and {bad - len(summary.problems):,} more\n" if bad > len(summary.problems) else ""

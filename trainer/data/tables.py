@@ -25,6 +25,7 @@ def table_rows(
         note(f"{name}: the space after each {delimiter!r} is not read as part of the value")
     if delimiter == "\t" and _quotes_are_text(file, header_row):
         dialect["quoting"] = csv.QUOTE_NONE
+        note(f"{name}: its quotes do not enclose cells, so all are kept as text")
     file.seek(0)
 
     header: list[str] = []
@@ -72,7 +73,7 @@ def _find_header(sample: list[str], is_tsv: bool, is_known_column: Callable[[str
 
 def _is_spaced(sample: list[str], delimiter: str, header_row: int) -> bool:
     """Whether the header and every row put a space after the delimiter, as people who type a table do."""
-    seen = [line for line in sample[header_row:-1] or sample[header_row:] if line.strip()]
+    seen = [line for line in sample[header_row:] if line.strip()]
     if not seen or not re.fullmatch(rf"[^{delimiter}]*(?:[{delimiter}] [^{delimiter}]*)+", seen[0]):
         return False
     unquoted = re.sub(r'"[^"]*("|$)', "", "".join(seen))
@@ -82,12 +83,13 @@ def _is_spaced(sample: list[str], delimiter: str, header_row: int) -> bool:
 def _quotes_are_text(file: IO[str], header_row: int) -> bool:
     """TSV is often written with no quoting at all. Then its lines are equally wide, and it breaks CSV's rules."""
     file.seek(0)
-    if len({line.count("\t") for line in islice(_lines(file), header_row, None) if line.strip()}) > 1:
+    tabs = {line.count("\t") for line in islice(_lines(file), header_row, None) if line.strip()}
+    if len(tabs) > 1:
         return False
     file.seek(0)
     try:
         reader = csv.reader(_lines(file), delimiter="\t", strict=True)
-        return sum(1 for _ in reader) != reader.line_num
+        return sum(1 for _ in reader) != reader.line_num and tabs != {0}
     except csv.Error:
         return True
 

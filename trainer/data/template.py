@@ -137,6 +137,7 @@ class Template:
     def __init__(self, source: str, tokenizer: Any, extended: bool = False) -> None:
         self.source, self.extended = source, extended
         self._special_tokens = tokenizer.special_tokens_map
+        self.added_tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
         self.dropped = lru_cache(maxsize=1024)(self._dropped)
 
     def render(self, messages: list[Message], tools: list[Tool], prompt: bool = False, **options: Any) -> str:

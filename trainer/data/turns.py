@@ -108,13 +108,12 @@ class Turns:
             prompts.append(self.template.render(before, tools, prompt=True, enable_thinking=False))
         if fitting := [len(prompt) for prompt in prompts if shown.startswith(prompt)]:
             return shown, max(fitting)
-        # The prompt is no prefix of the finished turn. Find where replies start, and what stands before that.
+        unopened = re.sub(r"<think>\s*$", "", prompts[0])
+        if shown.startswith(unopened):  # the prompt opens thoughts, and this turn has none
+            return shown, len(unopened)
+        # The history is rendered otherwise while the model is waited for. Put the reply after that rendering.
         probe = self.template.render([*before, {"role": "assistant", "content": "\0"}], tools)
-        start = _alike(probe, shown)
-        differs_at = _alike(prompts[0], shown)
-        if before[-1]["content"].strip() in prompts[0][differs_at:]:  # the history itself is rendered otherwise
-            return prompts[0] + shown[start:], len(prompts[0])
-        return shown, differs_at
+        return prompts[0] + shown[_alike(probe, shown) :], len(prompts[0])
 
     def _stopped(self, text: str, start: int, message: Message) -> tuple[str, int, str]:
         """The text with a stop token after its last reply, the end of that token, and the token."""
@@ -129,6 +128,13 @@ class Turns:
         if stop is None:
             raise RowError("neither the chat template nor the tokenizer has a token that ends a turn")
         return text + stop, len(text) + len(stop), stop
+
+    @cached_property
+    def foreign_marker(self) -> str | None:
+        """Something that the template writes as a control token, and that this tokenizer does not know as one."""
+        messages, _, _ = stand_in(_shape("user", "assistant"), 0)
+        written = re.findall(r"<\|\w+\|>|<\w+_of_turn>", self.template.render(messages, []))
+        return next((marker for marker in reversed(written) if marker not in self.template.added_tokens), None)
 
     @cached_property
     def _closing(self) -> str:
@@ -153,7 +159,8 @@ class Turns:
                 before, after = self.template.render(messages[:2], []), self.template.render(messages, [])
             except RowError:
                 continue
-            if after.startswith(before) and (found := self._control.match(after, len(before))):
+            ending = before[before.rfind("zq") :]  # from the reply's last mark on
+            if found := self._control.match(after.partition(ending)[2]):
                 openings[role] = found.group()
         return openings
 

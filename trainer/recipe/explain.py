@@ -25,7 +25,9 @@ def _key(finding: ErrorDetails) -> Key:
     parts = tuple(str(part) for part in finding["loc"])
     if parts[:1] == ("objective",):
         return parts[:1] + parts[2:3]
-    return parts[:2] + parts[2:][-1:] if finding["type"] in ("extra_forbidden", "missing") else parts[:2]
+    if "entry" in parts[2:-1]:  # a key of one source under data.train or data.eval
+        return (*parts[:2], parts[parts.index("entry", 2) + 1])
+    return parts[:2]
 
 
 def _known_keys(key: Key, finding: ErrorDetails) -> list[str]:
@@ -43,18 +45,32 @@ def _sentence(key: Key, findings: list[ErrorDetails]) -> str:
     name, first = ".".join(key), findings[0]
     if first["type"] == "extra_forbidden":
         known = _known_keys(key, first)
+        if "." in key[-1] and name in known:
+            return f'"{name}" is how an override is written. In a file, put its key on a line under its section.'
         misplaced = [other for other in known if other.endswith(f".{key[-1]}")]
         siblings = [other.rpartition(".")[2] for other in known if other.split(".")[:-1] == list(key[:-1])]
         sibling = nearest(key[-1].lower(), siblings)
         guess = misplaced[0] if misplaced else ".".join((*key[:-1], sibling)) if sibling else None
         return f'unknown key "{name}". ' + (f'Did you mean "{guess}"?' if guess else f"Known: {', '.join(siblings)}.")
+    if first["type"] == "missing" and len(key) == 3:
+        return f"{name} is missing. Write a source like {{path: data/train.jsonl, weight: 2}}."
     if first["type"] == "missing":
         return f"{name} is missing. Set it, or start from a built-in recipe with `extends: quickstart`."
     if first["type"] in ("union_tag_invalid", "union_tag_not_found") and key[0] == "objective":
         return f"objective is {first['input']!r}; objective.type is one of {', '.join(_OBJECTIVES)}."
     if first["type"] == "model_type":
         return f"{name} is {first['input']!r}; expected a section with keys of its own (see `trainer show quickstart`)."
-    wanted = dict.fromkeys(
-        f["msg"].removeprefix("Value error, ").replace("Input should be", "expected") for f in findings
-    )
-    return f"{name} is {first['input']!r}; {', or '.join(wanted)}." if key else f"{', '.join(wanted)}."
+    if first["loc"][-1:] == ("[key]",):
+        return f'{name} has the key "{first["input"]}"; {_wanted(findings)}.'
+    return f"{name} is {first['input']!r}; {_wanted(findings)}." if key else f"{_wanted(findings)}."
+
+
+def _wanted(findings: list[ErrorDetails]) -> str:
+    """What each member of a union takes, without pydantic's account of its own attempts."""
+    plain = {"too_short": "at least one item", "string_pattern_mismatch": "a name without slashes"}
+    parts = [
+        f"expected {plain[finding['type']]}" if finding["type"] in plain else finding["msg"] for finding in findings
+    ]
+    parts = [part.removeprefix("Value error, ").replace("Input should be", "expected") for part in parts]
+    first, *others = dict.fromkeys(part.partition(", unable to")[0] for part in parts)
+    return " or ".join([first, *(other.removeprefix("expected ") for other in others)])

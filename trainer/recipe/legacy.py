@@ -6,6 +6,7 @@ from trainer.console import nearest
 from trainer.errors import UnfitError
 from trainer.recipe.text import Key
 
+DATA = {"train": "training/data/train.jsonl", "eval": "training/data/test.jsonl"}  # where that script read it
 _RENAMED: dict[Key, Key] = {
     ("base_model",): ("model", "name"),
     ("lora_r",): ("adapter", "rank"),
@@ -39,11 +40,10 @@ def convert(values: dict[str, Any], lines: dict[Key, int], source: str) -> tuple
     """The same settings under recipe keys, and the line that each came from."""
     given: dict[Key, Any] = {}
     for name, value in values.items():
-        nested = name == "train_params" and isinstance(value, dict)
-        given |= {(name, str(inner)): item for inner, item in value.items()} if nested else {(str(name),): value}
+        nested = name == "train_params" and isinstance(value, dict | None)
+        given |= {(name, str(key)): item for key, item in (value or {}).items()} if nested else {(str(name),): value}
 
-    recipe: dict[str, Any] = {"extends": "ornith-35b-lora", "training": {}, "output": {}}
-    recipe["data"] = {"train": "training/data/train.jsonl", "eval": "training/data/test.jsonl"}
+    recipe: dict[str, Any] = {"extends": "ornith-35b-lora", "data": {}, "training": {}, "output": {}}
     for key, value in given.items():
         where, name = f"{source}:{lines.get(key, 1)}", ".".join(key)
         if key in _RENAMED:
@@ -58,7 +58,13 @@ def convert(values: dict[str, Any], lines: dict[Key, int], source: str) -> tuple
                 raise UnfitError(f"{where}: {name} is {value!r}; expected {' or '.join(_CHOICES[key])}.")
         else:
             known = [".".join(other) for other in (*_RENAMED, *_BATCH, *_CHOICES)]
-            raise UnfitError(f'{where}: unknown key "{name}". Did you mean "{nearest(name, known) or known[0]}"?')
+            guess = nearest(name, known)
+            advice = f'Did you mean "{guess}"?' if guess else f"With base_model, the keys are {', '.join(known)}."
+            raise UnfitError(f'{where}: unknown key "{name}". {advice}')
+    if recipe["training"].get("schedule") == "constant_with_warmup":
+        recipe["training"]["schedule"] = "constant"
+    elif recipe["training"].get("schedule") == "constant":  # transformers' schedule of this name has no warm-up
+        recipe["training"]["warmup"] = 0
     if values.get("eval_strategy") == "no":
         recipe["data"]["eval"] = None
     elif values.get("eval_strategy") == "epoch":

@@ -62,7 +62,7 @@ def file_layers(name: str, folder: Path = Path(), seen: tuple[Path, ...] = ()) -
     built_in = built_in_recipes()
     path = BUILT_IN / f"{name}.yaml" if name in built_in else folder / Path(name).expanduser()
     if not path.is_file():
-        guess = nearest(name, list(built_in))
+        guess = nearest(name.lower(), list(built_in))
         where = f"{seen[-1]}: extends: " if seen else ""
         advice = f'Did you mean "{guess}"?' if guess else f"The built-in recipes are {', '.join(built_in)}."
         raise UnfitError(f'{where}"{name}" is neither a built-in recipe nor a file.\n{advice}')
@@ -73,14 +73,17 @@ def file_layers(name: str, folder: Path = Path(), seen: tuple[Path, ...] = ()) -
     if not isinstance(values, dict):
         raise UnfitError(f"{path}: a recipe is a mapping of keys such as model and data. `trainer init` writes one.")
     lines = text.key_lines(content)
+    implied = []
     if legacy.recognizes(values):
         values, lines = legacy.convert(values, lines, str(path))
+        implied = [Layer(str(path), {"data": legacy.DATA}, built_in=True)]
     parent = values.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UnfitError(f"{path}:{lines.get(('extends',), 1)}: extends takes one built-in name or file.")
     parents = file_layers(parent, path.parent, (*seen, path.resolve())) if parent else []
-    own = Layer(name if name in built_in else str(path), {"name": path.stem} | values, lines, name in built_in)
-    return [*parents, own]
+    if values.get("name") is None:
+        values["name"] = path.stem
+    return [*parents, *implied, Layer(name if name in built_in else str(path), values, lines, name in built_in)]
 
 
 def override_layers(overrides: Sequence[str]) -> list[Layer]:
@@ -89,6 +92,8 @@ def override_layers(overrides: Sequence[str]) -> list[Layer]:
         key, equals, written = override.partition("=")
         if not equals or not all(key.split(".")):
             raise UnfitError(f'"{override}" is not an override. Write KEY=VALUE, like training.learning_rate=1e-4.')
+        if key == "extends":
+            raise UnfitError(f'override "{override}": extends belongs in a file. Name that recipe first instead.')
         # A glob such as *.jsonl would be an alias in YAML.
         value: Any = written if written.startswith("*") else text.parse(written, f'override "{override}"')
         for part in reversed(key.split(".")):

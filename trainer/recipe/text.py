@@ -26,6 +26,24 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Float(float):
+    """Where text is wanted, `revision: 1.10` and the short commit `123e4567` are that text."""
+
+    written: str
+
+    def __str__(self) -> str:
+        return self.written
+
+
+def _float(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> float:
+    number = _Float(loader.construct_yaml_float(node))
+    number.written = node.value
+    return number
+
+
+_Loader.add_constructor("tag:yaml.org,2002:float", _float)
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes whatever either this loader or a plain one would read as something other than text."""
 
@@ -40,6 +58,7 @@ for _tag, _pattern in [
     ("merge", r"<<$"),
 ]:
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), None)
+_Dumper.add_representer(_Float, _Dumper.represent_float)
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(_FLOAT), None)
 
 
@@ -48,10 +67,20 @@ def parse(text: str, where: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Correct the YAML."
-        raise UnfitError(f"{where}{line}: {error.problem}.\n{hint}") from error
+        raise UnfitError(f"{where}{line}: {error.problem}.\n{_advice(text, str(error.problem))}") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UnfitError(f"{where}: this is not YAML ({str(error).splitlines()[0]}).") from error
+
+
+def _advice(text: str, problem: str) -> str:
+    if "\\t" in problem:
+        return "Indent with spaces, not tabs."
+    if "`" in problem:
+        return "Remove the ``` lines around the recipe."
+    if found := re.search(r"(?m)(:|^ *)\xa0", text):
+        line = text.count("\n", 0, found.end()) + 1
+        return f"Line {line} has a no-break space, as text copied from a web page may. Type a plain one."
+    return "Correct the YAML."
 
 
 def read(path: Path) -> str:

@@ -1,0 +1,187 @@
+import codecs
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.strategies import json_values, seeded
+from trainer.errors import UnfitError
+from trainer.recipe import text
+from trainer.recipe.load import built_in_recipes, load_recipe
+from trainer.recipe.schema import Recipe
+
+RECIPE = """\
+name: café
+model:
+  name: org/model
+  revision: 1.10
+  trust_remote_code: no
+data:
+  train: train.jsonl
+  split: no
+  shuffle: off
+training:
+  learning_rate: 2e-4
+  max_steps: 1_000
+"""
+
+
+def write(content, name="mine.yaml"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        RECIPE,
+        RECIPE.encode("utf-8-sig"),
+        RECIPE.encode("utf-16"),
+        RECIPE.encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + RECIPE.encode("utf-16-be"),
+        RECIPE.encode("cp1252"),
+        RECIPE.replace("\n", "  \r\n\r\n"),
+        f"---\n# A comment\n{RECIPE}output:".rstrip(),
+    ],
+    ids=["plain", "BOM", "UTF-16", "UTF-16 without BOM", "UTF-16 BE", "Windows-1252", "CRLF", "empty section"],
+)
+def test_yaml_is_read_as_people_mean_it_however_it_was_saved(content):
+    recipe = load_recipe(write(content))
+    assert (recipe.name, recipe.output.dir) == ("café", "runs/café")
+    assert (recipe.model.revision, recipe.model.trust_remote_code) == ("1.10", False)
+    assert (recipe.data.split, recipe.data.shuffle) == ("no", False)
+    assert (recipe.training.learning_rate, recipe.training.max_steps) == (0.0002, 1000)
+
+
+@pytest.mark.parametrize("revision", ["123e4567", "0123456", "1234567", "1.10", "2024-01-02", "no", "1:30"])
+def test_text_that_looks_like_another_type_stays_as_written(revision):
+    recipe = load_recipe("quickstart", [f"model.revision={revision}"])
+    assert recipe.model.revision == revision
+    stored = text.dump(recipe.model_dump(mode="json"))
+    assert load_recipe(write(stored)) == recipe and yaml.safe_load(stored)["model"]["revision"] == revision
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_a_resolved_recipe_loads_as_itself(name):
+    recipe = load_recipe(name)
+    assert recipe.name == name
+    assert load_recipe(write(text.dump(recipe.model_dump(mode="json")))) == recipe
+
+
+def test_each_layer_changes_only_the_keys_that_it_sets():
+    write("extends: quickstart\nadapter: {rank: 4, targets: [q_proj]}\ndata: {columns: {prompt: q}}", "lab/base.yaml")
+    write("extends: base.yaml\nname:\nadapter: {targets: [mlp]}\ndata: {columns: {response: a}}", "lab/child.yaml")
+    recipe = load_recipe("lab/child.yaml", ["adapter.alpha=1", "adapter.alpha=8", "data.train=*.jsonl"])
+    assert (recipe.name, recipe.output.dir, recipe.training.learning_rate) == ("child", "runs/child", 1e-3)
+    assert (recipe.adapter.rank, recipe.adapter.alpha, recipe.adapter.targets) == (4, 8, ["mlp"])
+    assert (recipe.data.train, recipe.data.columns) == ("*.jsonl", {"prompt": "q", "response": "a"})
+    assert load_recipe("lab/child.yaml", ["data.columns={}"]).data.columns == {}
+
+
+def test_other_data_discards_what_described_a_built_in_recipes_own():
+    assert load_recipe("quickstart", ["data.train=a.jsonl"]).data.eval is None
+    assert load_recipe("quickstart", ["data.eval_fraction=0.1"]).data.eval is None
+    data = load_recipe("llama3-orpo", ["data.train=a.jsonl"]).data
+    assert (data.split, data.eval_split, data.max_prompt_length) == ("train", None, 1024)
+    for order in (1, -1):
+        assert load_recipe("quickstart", ["data.eval=b.jsonl", "data.train=a.jsonl"][::order]).data.eval == "b.jsonl"
+    mine = write("extends: quickstart\ndata: {eval: b.jsonl}")
+    assert load_recipe(mine, ["data.train=a.jsonl"]).data.eval == "b.jsonl"
+
+
+def test_another_model_or_objective_discards_the_old_ones_keys():
+    assert load_recipe(write(RECIPE), ["model.name=org/other"]).model.revision is None
+    assert load_recipe("llama3-orpo", ["objective.type=sft"]).objective.model_dump() == {"type": "sft"}
+    for order in (1, -1):
+        assert load_recipe("llama3-orpo", ["objective.beta=0.5", "objective.type=dpo"][::order]).objective.beta == 0.5
+        assert load_recipe("quickstart", ["model.revision=v2", "model.name=a/b"][::order]).model.revision == "v2"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            RECIPE + "  learnig_rate: 1",
+            ':13: unknown key "training.learnig_rate". Did you mean "training.learning_rate"',
+        ),
+        (RECIPE + "  max_length: 9", ':13: unknown key "training.max_length". Did you mean "data.max_length"?'),
+        (RECIPE + "Output: {}", ':13: unknown key "Output". Did you mean "output"?'),
+        (RECIPE + "adapter.rank: 8", ':13: "adapter.rank" is how an override is written'),
+        (RECIPE + "  max_steps: 5", ':13: the key "max_steps" is given twice (first on line 12)'),
+        (RECIPE + "data: {}", ':13: the key "data" is given twice (first on line 6)'),
+        (RECIPE + "  epochs: true", ":13: training.epochs is True; expected a number."),
+        (RECIPE.replace("2e-4", "0,0002"), ":11: training.learning_rate is '0,0002'; expected a valid number."),
+        (RECIPE + "\tepochs: 2", "Indent with spaces, not tabs."),
+        (RECIPE.replace("split: ", "split:\xa0"), "Line 8 has a no-break space"),
+        (f"```yaml\n{RECIPE}```", "Remove the ``` lines"),
+        ("data: {train: a.jsonl}", ": model.name is missing."),
+        ("", ": a recipe is a mapping"),
+        ("extends: mine.yaml", ": extends leads back to mine.yaml"),
+        ("extends: Quickstrat", 'Did you mean "quickstart"?'),
+        ("extends: [a, b]", ":1: extends takes one built-in name or file."),
+        ("name: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        (b"name: \x81\x8d", ": this is not text in UTF-8"),
+    ],
+    ids=range(18),
+)
+def test_a_fault_in_a_file_is_named_with_its_line(content, message):
+    with pytest.raises(UnfitError, match=re.escape(message)) as refusal:
+        load_recipe(write(content))
+    assert "mine.yaml" in str(refusal.value).partition("\n")[0]
+
+
+def test_a_fault_is_placed_in_the_layer_that_made_it():
+    write("extends: quickstart\n\nadapter:\n  rank: 0", "base.yaml")
+    with pytest.raises(UnfitError) as refusal:
+        load_recipe(write("extends: base.yaml\nadapter: {alpha: 1}"), ["output.keep=few"])
+    assert str(refusal.value).splitlines() == [
+        "base.yaml:4: adapter.rank is 0; expected greater than or equal to 1.",
+        "override \"output.keep=few\": output.keep is 'few'; expected a valid integer.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("learning_rate=1", 'unknown key "learning_rate". Did you mean "training.learning_rate"?'),
+        ("training.epochs", "is not an override. Write KEY=VALUE"),
+        ("training=3", "training is 3; expected a section"),
+        ("extends=llama3-orpo", "extends belongs in a file"),
+        ("objective.type=ppo", "objective.type is one of sft, orpo, dpo"),
+        ("objective.beta=1", 'unknown key "objective.beta". Known: type.'),
+        ("execution.recompute=maybe", "is 'maybe'; expected 'auto' or a valid boolean."),
+        ("data.columns.promt=a", "data.columns has the key \"promt\"; expected 'messages', 'tools'"),
+        ("data.train=[]", "data.train is []; expected at least one item."),
+        ("data.train=[{path: a, wieght: 2}]", 'Did you mean "data.train.weight"?'),
+        ("data.train=[a, {path: b, weight: 0}]", "data.train.weight is 0; expected greater than 0."),
+        ("data.train={weight: 2}", "data.train.path is missing. Write a source like"),
+        ("data.train=[a", "Correct the YAML."),
+    ],
+)
+def test_a_fault_in_an_override_is_named(override, message):
+    with pytest.raises(UnfitError, match=re.escape(message)) as refusal:
+        load_recipe("quickstart", [override])
+    assert override in str(refusal.value)
+
+
+_RESOLVED = load_recipe("quickstart").model_dump()
+_KEYS = [*_RESOLVED, *(f"{name}.{key}" for name, keys in _RESOLVED.items() if isinstance(keys, dict) for key in keys)]
+_VALUES = json_values(
+    st.sampled_from([None, True, -1, 0, 0.5, 2, "", "auto", "orpo", "a"]),
+    st.sampled_from(["type", "path", "name", "train", "columns", "prompt", 1]),
+    leaves=3,
+)
+
+
+@seeded(150)
+@given(st.lists(st.tuples(st.sampled_from(_KEYS), _VALUES), min_size=1, max_size=2))
+def test_any_overrides_give_a_recipe_or_a_message(settings):
+    overrides = [f"{key}={yaml.safe_dump(value, default_flow_style=True)}" for key, value in settings]
+    try:
+        assert isinstance(load_recipe("quickstart", overrides), Recipe)
+    except UnfitError as error:
+        assert str(error).startswith(("override", "quickstart"))
