@@ -27,6 +27,7 @@ class Family:
     miniature: Miniature
     layout: Literal["forest", "single"] = "forest"
     experts: str | None = None  # the module with the routed experts' fused weights
+    fp32_router: str | None = None  # its class. In bf16 it would choose other experts than it does at inference
     norm_offset: float = 0.0  # its RMS norms scale by this plus their weight
 
 
@@ -103,6 +104,7 @@ FAMILIES = {
         model_types=("glm4_moe_lite",),
         attention=_within("self_attn", "q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"),
         mlp=_within("mlp", *_GATED) + _within("shared_experts", *_GATED),
+        fp32_router="Glm4MoeLiteTopkRouter",
         experts="mlp.experts",
         miniature=Miniature(
             "glm4_moe_lite",

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.support.learners import gradients_of, learner_for, random_forest, recomputing, step_of, twin_of
+from tests.support.learners import gradients_of, learner_for, random_forest, recomputing, resized, step_of, twin_of
 from tests.support.oracle import sft_loss
 from trainer.families import FAMILIES
 from trainer.model import attention, fused
@@ -24,6 +24,11 @@ def kernel_named(name):
     if name == "flash" and find_spec("flash_attn") is None:
         pytest.skip("flash-attn is not installed: scripts/setup.sh flash-attn")
     return KERNELS[name]
+
+
+def unrouted(family):
+    """With every expert chosen for every token, since rounding could otherwise choose others."""
+    return resized(family, "model", **({"num_experts_per_tok": 8} if FAMILIES[family].experts else {}))
 
 
 def assert_close_to_plain(learner, twin, tolerance, record_property):
@@ -46,7 +51,7 @@ def test_a_kernel_equals_sdpa_at_real_head_sizes_with_branches_and_windows(devic
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("family", ["gemma3", "glm4_moe_lite"])
 def test_a_kernel_trains_a_forest_whose_layers_are_recomputed(device, family, name, record_property):
-    learner = learner_for(f"miniature:{family}", device=device, dtype=torch.bfloat16, kernel=kernel_named(name))
+    learner = learner_for(unrouted(family), device=device, dtype=torch.bfloat16, kernel=kernel_named(name))
     twin = twin_of(learner)
     assert_close_to_plain(recomputing(learner, 2, keeps_attention=True), twin, 0.1, record_property)
 
@@ -55,14 +60,14 @@ def test_a_kernel_trains_a_forest_whose_layers_are_recomputed(device, family, na
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parity(device, family, dtype, tolerance, record_property):
     targets = ["attention", "mlp"] + ["experts"] * bool(FAMILIES[family].experts)
-    learner = learner_for(f"miniature:{family}", device=device, dtype=dtype, targets=targets)
+    learner = learner_for(unrouted(family), device=device, dtype=dtype, targets=targets)
     assert_close_to_plain(learner, twin_of(learner), tolerance, record_property)
 
 
 def test_nf4_experts(device, record_property):
     options = {"device": device, "dtype": torch.bfloat16, "nf4": True, "targets": ["mlp", "experts"]}
-    learner = learner_for("miniature:glm4_moe_lite", **options)
-    assert_close_to_plain(learner, twin_of(learner), 0.15, record_property)
+    learner = learner_for(unrouted("glm4_moe_lite"), **options)
+    assert_close_to_plain(learner, twin_of(learner), 0.1, record_property)
 
 
 def test_fused_norms_and_activations(device, record_property):

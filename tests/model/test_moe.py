@@ -43,6 +43,16 @@ def test_a_full_fine_tune_keeps_the_models_balancing_loss():
     assert_same_gradients(gradients, gradients_of(twin, wanted))
 
 
+def test_glm_routes_in_fp32_under_bf16_as_it_does_at_inference():
+    learner, seen = learner_for("miniature:glm4_moe_lite", dtype=torch.bfloat16), []
+    block = learner.model.model.layers[1].mlp
+    for module in (block.gate, block.shared_experts):
+        module.register_forward_hook(lambda _, __, output: seen.append(output[0].dtype))
+    step_of(learner, random_forest(0)[:1])
+
+    assert seen == [torch.float32, torch.bfloat16]
+
+
 def test_dropout_reaches_the_experts_adapters_in_training_alone():
     learner, examples = learner_for("miniature:glm4_moe_lite", targets=["experts"], dropout=0.5), random_forest(0)
 

@@ -90,7 +90,7 @@ def build_learner(job: Job, world: World) -> Learner:
         )
         say(f"Attention: {kernel}" + "".join(f"\n  not {refusal}" for refusal in refusals))
     if world.device.type == "cuda" and not recipe.execution.deterministic:  # a timing is not reproducible
-        for line in fuse(model, world.device, dtype):
+        for line in fuse(model, world.device, dtype, world.from_leader):
             say(line)
     linear_attention = "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or [])
     if world.device.type == "cuda" and linear_attention and find_spec("fla") is None:

@@ -71,9 +71,17 @@ def speed_up(plain: Operation, fused: Operation, inputs: list[Tensor]) -> float:
 
 
 def fuse(
-    model: Any, device: torch.device, dtype: torch.dtype, at_least: float = 1.1, backend: str = "inductor"
+    model: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    agreed: Callable[[bool], bool] = bool,
+    at_least: float = 1.1,
+    backend: str = "inductor",
 ) -> list[str]:
-    """Returns a line on each kind of part. A part is replaced if that makes it `at_least` times faster."""
+    """Returns a line on each kind of part. A part is replaced if that makes it `at_least` times faster.
+
+    `agreed` turns this rank's finding into that of all, since ZeRO-3 needs the same modules on each.
+    """
     family, config = family_for(model.config), model.config.get_text_config()
     if family is None:
         return []
@@ -102,7 +110,7 @@ def fuse(
 
     sample = type(norms[0][2])(config.hidden_size, config.rms_norm_eps).to(device, dtype).requires_grad_(False)
     sample.weight.add_(torch.rand_like(sample.weight))
-    if wins("Norms", sample, Norm(sample.weight, config.rms_norm_eps, family.norm_offset), 1):
+    if agreed(wins("Norms", sample, Norm(sample.weight, config.rms_norm_eps, family.norm_offset), 1)):
         for parent, name, norm in norms:
             epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
             setattr(parent, name, Norm(norm.weight, epsilon, family.norm_offset))
@@ -113,7 +121,7 @@ def fuse(
         return activation(gate) * up
 
     compiled = torch.compile(gated, dynamic=True, backend=backend)
-    if wins("Activations", gated, compiled, 2):
+    if agreed(wins("Activations", gated, compiled, 2)):
         for parent, name, mlp in mlps:
             setattr(parent, name, GatedMlp(mlp, compiled))
     return lines

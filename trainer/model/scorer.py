@@ -15,6 +15,7 @@ from trainer.data.layout import Forest, lay_out
 from trainer.model import attention, experts
 from trainer.model.kernels import Kernel, Segments, sdpa, to_device
 from trainer.model.load import family_for, packs
+from trainer.model.precision import exempt_from_autocast
 from trainer.plan.memory import VOCABULARY_TILE
 
 
@@ -69,6 +70,9 @@ class Scorer(nn.Module):
             model.get_decoder().set_attn_implementation("sdpa")  # which is causal without a mask
         if self.family is not None and self.family.experts:
             model.get_decoder().set_experts_implementation(experts.NAME)
+            for module in model.modules():
+                if type(module).__name__ == self.family.fp32_router:
+                    exempt_from_autocast(module)
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The log-probability of each of the batch's targets, and the routers' balancing loss if it is trained."""
