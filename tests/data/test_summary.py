@@ -31,6 +31,7 @@ def test_every_row_and_token_that_is_lost_is_counted(overlong, expected):
     loaded = load(write_jsonl("a.jsonl", ROWS), "data.max_length=10", f"data.overlong={overlong}")
     assert loaded.summary.model_dump(include=set(expected)) == expected
     assert loaded.summary.rows == loaded.summary.examples + loaded.summary.skipped == 4
+    assert ("uncut, the longest row has 20 tokens" in loaded.said) == (overlong != "error")
     assert all(sequence.targets for example in loaded.examples for sequence in example)
     assert (loaded.objection is not None) == (overlong == "error")
     assert {

@@ -130,6 +130,7 @@ def _write(folder: Path, inputs: list[Input], renderer: Renderer, pairs: bool, m
             file_notes=sorted(file_notes),
             stops=sorted(tally.stops),
             unused_columns=sorted(tally.unused),
+            longest_uncut=tally.longest,
             problems=problems,
             sizes=writer.sizes,
         )

@@ -29,12 +29,14 @@ class Tally:
     notes: Counter[str] = field(default_factory=Counter)
     stops: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)  # columns
+    longest: int = 0  # sequence, before any is cut
 
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.layouts.update(other.layouts)
         self.notes.update(other.notes)
         self.stops |= other.stops
+        self.longest = max(self.longest, other.longest)
         if not other.unused <= self.unused:
             self.unused = set(sorted(self.unused | other.unused)[:_UNUSED_LISTED])
 
@@ -158,11 +160,11 @@ class Renderer:
         return tokens
 
     def _within_limits(self, sequences: list[Tokens], is_pair: bool, tally: Tally) -> Example | None:
-        limit = self.data.max_length
+        limit, longest = self.data.max_length, max(map(len, sequences), default=0)
+        tally.longest = max(tally.longest, longest)
         cut = [sequence[:limit] for sequence in (self._with_short_prompt(sequences) if is_pair else sequences)]
         if lost := sum(map(len, sequences)) - sum(map(len, cut)):
             if self.data.overlong == "error":
-                longest = max(map(len, sequences))
                 setting = "data.max_length" if longest > limit else "data.max_prompt_length"
                 raise RowError(f"its {longest:,} tokens exceed {setting}; raise that, or set data.overlong=truncate")
             if self.data.overlong == "drop":

@@ -38,6 +38,7 @@ class Contents(BaseModel):
     file_notes: list[tuple[int, str]]
     stops: list[str]
     unused_columns: list[str]
+    longest_uncut: int
     problems: list[tuple[int, int, str]]
     sizes: dict[str, int]
 

@@ -34,6 +34,7 @@ class Summary(BaseModel):
     duplicates: int
     rows_with_control_tokens: int
     longest: int
+    longest_uncut: int = 0
     histogram: dict[int, int]  # sequences by the power of two that their length reaches
     sharing_saves: float = 0.0
     eval_rows: int | None  # None without a source of its own
@@ -74,6 +75,7 @@ def summarize(corpus: Corpus, notes: list[str]) -> Summary:
         duplicates=len(hashes) - len(np.unique(hashes)),
         rows_with_control_tokens=counts["with_control_tokens"],
         longest=max(int(store.lengths.max(initial=0)) for store in corpus.stores),
+        longest_uncut=train.store.contents.longest_uncut,
         histogram=dict(zip(buckets.tolist(), sizes.tolist(), strict=True)),
         eval_rows=held["rows"] if len(corpus.stores) > 1 else None,
         eval_examples=len(held_out) if held_out is not None else 0,
@@ -133,6 +135,7 @@ def headline(summary: Summary) -> list[str]:
         f"Data: {s.examples:,} examples, {held_out}; {s.tokens:,} tokens, {s.target_tokens:,} trained",
         f"  layout: {layouts or 'none'}",
         *(f"  {_counted(count, text)}" for count, text in findings if count),
+        *([f"  uncut, the longest row has {s.longest_uncut:,} tokens"] if s.truncated or s.overlong_dropped else []),
         *(f"  {note}" for note in s.notes),
     ]
 
