@@ -18,6 +18,8 @@ for _name in ("HF_TOKEN", "WANDB_API_KEY"):
     os.environ.pop(_name, None)
 set_library_defaults()
 
+pytest.register_assert_rewrite("tests.support")
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -31,9 +31,23 @@ class Watch:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         if self.mailbox is not None:
+            self._hear_signals_in_a_thread()
             self.mailbox.register(self._rank)
             self._start_thread()
         return self
+
+    def _hear_signals_in_a_thread(self) -> None:
+        """Python runs no handler while torch waits for the other ranks, which may be hours."""
+        heard, written = os.pipe()
+        os.set_blocking(written, False)
+        signal.set_wakeup_fd(written, warn_on_full_buffer=False)
+
+        def listen() -> None:
+            while True:
+                if (number := os.read(heard, 1)[0]) in STOP_SIGNALS:
+                    self._on_signal(number, None)
+
+        threading.Thread(target=listen, daemon=True).start()
 
     def _on_signal(self, number: int, _: object) -> None:
         self.signal = self.signal or number
