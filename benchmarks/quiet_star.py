@@ -21,6 +21,7 @@ from benchmarks.common import hardware
 from trainer.data.examples import Tokens
 from trainer.model import adapters
 from trainer.model.scorer import Batch, Scorer
+from trainer.model.thought_parts import Vocabulary
 from trainer.model.thought_sampling import folded, pass_keys, prefix_keys
 from trainer.model.thoughts import Thinker
 from trainer.objectives.quiet_star import POLICY_TEMPERATURE, QuietStar, advantages_of
@@ -38,26 +39,13 @@ SEED = (42, 1)
 _M_MMAP_THRESHOLD = -3
 
 
-class _Tokenizer:
-    """As much of one as the markers need."""
-
-    def __len__(self) -> int:
-        return SHAPE["vocab_size"]
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list(text.encode())
-
-    def get_added_vocab(self) -> dict[str, int]:
-        return {}
-
-
 def build(overrides: list[str]) -> tuple[Any, QuietStar]:
     recipe = load_recipe("quiet-star", overrides)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mistral", **SHAPE))
     adapters.adapt(model, recipe.adapter, seed=0)
     objective = QuietStar(recipe.objective)
-    objective.thinker = Thinker(recipe.objective, model, _Tokenizer())
+    objective.thinker = Thinker(recipe.objective, model, Vocabulary())
     torch.nn.init.normal_(objective.thinker.mixer.layers[-1].weight, std=0.1)  # or no thought would have an advantage
     return model, objective
 

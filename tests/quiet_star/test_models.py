@@ -1,6 +1,7 @@
 """Which models can think, and which bring a trained mixer with them."""
 
 import json
+import shutil
 from hashlib import sha256
 from pathlib import Path
 
@@ -123,3 +124,11 @@ def test_a_thought_needs_room_for_its_markers():
         load_recipe("quiet-star", ["objective.n_ahead=2"])
     objective = load_recipe("quiet-star", ["objective.n_ahead=12", "objective.n_passes=2"]).objective
     assert (objective.sampled_tokens, objective.tokens_per_token) == (9, 29)
+
+
+def test_a_plan_counts_the_mixer_and_needs_no_tokenizer(shared):
+    Path("mistral").mkdir()
+    shutil.copyfile(shared / "model-configs" / "mistral-7b-v0.1.json", "mistral/config.json")
+    plan = json.loads(trainer("plan", "quiet-star", "model.name=mistral", "--gpus=1xH100", "--json").ok().out)
+    dora = 32 * (8 * (4096 + 4096) + 4096 + 8 * (4096 + 1024) + 1024)
+    assert plan["trainable_parameters"] == dora + 3 * 4096**2 + 5 * 4096 and plan["fits"]

@@ -14,7 +14,8 @@ from trainer.errors import UnfitError
 from trainer.inference.generate import Decoding, Reply, Request, context_length
 from trainer.inference.result import Result
 from trainer.model import thought_parts
-from trainer.model.scorer import Batch, Scorer, to_device
+from trainer.model.kernels import to_device
+from trainer.model.scorer import Batch, Scorer
 from trainer.model.thought_sampling import folded, pass_keys, prefix_keys
 from trainer.model.thoughts import Thinker, softcap_of
 from trainer.recipe.schema import QuietStar
@@ -79,7 +80,7 @@ class Thinking:
         assert isinstance(settings, QuietStar)
         self._model, self._seed = model, (result.recipe.training.seed, 0)
         self._settings = settings.model_copy(update={"n_ahead_talk": 1, "n_passes": 1})
-        self._thinker = Thinker(self._settings, model, result.tokenizer).eval()
+        self._thinker = Thinker(self._settings, model, thought_parts.Vocabulary.of(result.tokenizer, model)).eval()
         try:
             thought_parts.restore(self._thinker, thought_parts.read_file(path), path)
         except UnfitError as error:

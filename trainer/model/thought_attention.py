@@ -16,8 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.data.layout import Forest
 from trainer.model.attention import Paths
-from trainer.model.kernels import Kernel, Options, Segments
-from trainer.model.scorer import to_device
+from trainer.model.kernels import Kernel, Options, Segments, to_device
 from trainer.model.thought_layout import Branches
 
 _SCORES = {"cpu": 2**20, "cuda": 2**26}  # in a tile

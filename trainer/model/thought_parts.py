@@ -1,6 +1,8 @@
 """What Quiet-STaR adds to a model: the two markers and the mixing head, and how they are stored."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -50,19 +52,26 @@ class Mixer(nn.Module):
         return plain + weight * (thought - plain), weight.squeeze(-1)
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """What thinking needs of a tokenizer."""
+
+    dashes: Sequence[int] = (0,)  # "---", at whose embedding the markers start
+    unspoken: Sequence[int] = ()  # rows of the head that are no text
+
+    @classmethod
+    def of(cls, tokenizer: Any, model: Any) -> "Vocabulary":
+        """The rows of the authors' two markers are no text, nor are those past the tokenizer's end."""
+        added, rows = tokenizer.get_added_vocab(), model.config.get_text_config().vocab_size
+        markers = [added[token] for token in _MARKER_TOKENS if added.get(token, rows) < rows]
+        return cls(tokenizer.encode("---", add_special_tokens=False), [*markers, *range(len(tokenizer), rows)])
+
+
 @torch.no_grad()
-def initial_marker(model: Any, tokenizer: Any) -> Tensor:
-    """[1, hidden]: the embedding of "---", or the mean where that is several tokens."""
+def mean_embedding(model: Any, ids: Sequence[int]) -> Tensor:
+    """[1, hidden]"""
     embed = model.get_input_embeddings()
-    ids = torch.tensor(tokenizer.encode("---", add_special_tokens=False), device=embed.weight.device)
-    return embed(ids).float().mean(0, keepdim=True)
-
-
-def unspoken_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """Rows of the head that are no text: those past the tokenizer's end, and those of the authors' two markers."""
-    added, rows = tokenizer.get_added_vocab(), model.config.get_text_config().vocab_size
-    markers = [added[token] for token in _MARKER_TOKENS if added.get(token, rows) < rows]
-    return [*markers, *range(len(tokenizer), rows)]
+    return embed(torch.tensor(ids, device=embed.weight.device)).float().mean(0, keepdim=True)
 
 
 def stored_name(name: str) -> str:

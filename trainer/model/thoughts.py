@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from trainer.data.layout import Forest
 from trainer.errors import UnfitError
 from trainer.families import FAMILIES
+from trainer.model.kernels import to_device
 from trainer.model.load import family_for, packs
-from trainer.model.scorer import Scorer, to_device
+from trainer.model.scorer import Scorer
 from trainer.model.thought_attention import BranchAttention, Memory
 from trainer.model.thought_layout import Branches, grow
-from trainer.model.thought_parts import Markers, Mixer, initial_marker, unspoken_tokens
+from trainer.model.thought_parts import Markers, Mixer, Vocabulary, mean_embedding
 from trainer.model.thought_sampling import Sampler, folded, pass_keys
 from trainer.recipe.schema import QuietStar
 
@@ -78,13 +79,13 @@ class _DetachedHead:
 class Thinker(nn.Module):
     """Holds the markers and the mixer, and not the model. It calls modules in one order whatever the batch is."""
 
-    def __init__(self, settings: QuietStar, model: Any, tokenizer: Any) -> None:
+    def __init__(self, settings: QuietStar, model: Any, vocabulary: Vocabulary) -> None:
         super().__init__()
         require_branching(model)
-        marker = initial_marker(model, tokenizer)
+        marker = mean_embedding(model, vocabulary.dashes)
         self.settings, self.markers = settings, Markers(settings, marker)
         self.mixer = Mixer(marker.shape[-1]).to(marker.device)
-        self.sampler = Sampler(unspoken_tokens(model, tokenizer))
+        self.sampler = Sampler(vocabulary.unspoken)
 
     def forward(self, scorer: Scorer, forest: Forest, seed: Sequence[int], device: torch.device) -> Predictions:
         """`forest` scores all tokens, trained or not."""

@@ -11,8 +11,10 @@ from trainer.console import say
 from trainer.data.examples import Example, Tokens
 from trainer.data.layout import Forest
 from trainer.model import thought_parts
-from trainer.model.scorer import Batch, Scorer, to_device
+from trainer.model.kernels import to_device
+from trainer.model.scorer import Batch, Scorer
 from trainer.model.source import ModelSource
+from trainer.model.thought_parts import Vocabulary
 from trainer.model.thoughts import Predictions, Thinker
 from trainer.objectives.base import Figure, Objective
 from trainer.recipe import schema
@@ -40,7 +42,9 @@ class QuietStar(Objective):
         self._shown: list[tuple[dict[str, list[int]], dict[str, float]]] = []
 
     def attach(self, model: Any, source: ModelSource) -> None:
-        self.thinker = Thinker(self.settings, model, source.tokenizer())
+        only_sizes = torch.get_default_device().type == "meta"  # as for a plan, which has no tokenizer
+        vocabulary = Vocabulary() if only_sizes else Vocabulary.of(source.tokenizer(), model)
+        self.thinker = Thinker(self.settings, model, vocabulary)
         if not model.get_input_embeddings().weight.is_meta and (parts := thought_parts.read_parts(source)):
             thought_parts.restore(self.thinker, parts, f"model.name: {source.name}")
             say(f"The markers and the mixing head start from those of {source.name}.")
