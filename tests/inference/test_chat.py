@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -67,3 +68,21 @@ def test_a_file_without_tools_is_refused(content):
         Path("tools.json").write_text(content)
     with pytest.raises(UnfitError, match=r"tools\.json"):
         read_tools("tools.json")
+
+
+def test_ctrl_c_on_a_terminal_drops_the_turn_and_keeps_the_conversation(monkeypatch, capsys):
+    from trainer.inference import chat
+    from trainer.inference.result import Result
+
+    def interrupted_once(*_):
+        monkeypatch.setattr(chat, "generate", generate)
+        raise KeyboardInterrupt
+
+    generate, typed = chat.generate, io.StringIO("plus\ntea\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+    monkeypatch.setattr(chat, "generate", interrupted_once)
+    conversation = chat.Chat(Result(taught_run()), chat.Settings())
+    chat.converse(conversation)
+    assert [message["content"] for message in conversation.messages] == ["tea", "rice"]
+    assert "That turn is dropped." in capsys.readouterr().err

@@ -27,8 +27,9 @@ def greedy(model, prompt, count):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_batch_gives_each_prompt_its_own_greedy_reply(family):
-    model, limits = lively(family), (5, 3, 6)
+def test_a_batch_gives_each_prompt_its_own_greedy_reply(family, monkeypatch):
+    monkeypatch.setattr("trainer.inference.generate.ROUND_TOKENS", 2)
+    model, limits = lively(family), (5, 2, 7)
     model.generation_config.update(do_sample=True, repetition_penalty=5.0)
     replies = generate(model, list(map(Request, PROMPTS, limits)), Decoding(stops=[]))
     assert [reply.ids for reply in replies] == [greedy(model, *case) for case in zip(PROMPTS, limits, strict=True)]
@@ -40,6 +41,15 @@ def test_a_reply_ends_before_any_of_the_stop_tokens():
     whole, streamed = greedy(model, PROMPTS[0], 5), []
     [reply] = generate(model, [Request(PROMPTS[0], 5)], Decoding(stops=[1, whole[3]]), streamed.append)
     assert (reply.ids, reply.stopped, streamed) == (whole[:3], True, whole[:4])
+
+
+def test_a_finished_reply_leaves_the_batch(monkeypatch):
+    monkeypatch.setattr("trainer.inference.generate.ROUND_TOKENS", 2)
+    model, sizes = lively("llama"), []
+    first, second = (greedy(model, prompt, 5) for prompt in PROMPTS[:2])
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    replies = generate(model, [Request(prompt, 5) for prompt in PROMPTS[:2]], Decoding(stops=[first[1]]))
+    assert [reply.ids for reply in replies] == [first[:1], second] and sizes == [2, 2, 1, 1, 1]
 
 
 def test_a_temperature_samples():

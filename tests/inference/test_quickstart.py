@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
+import psutil
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -58,11 +59,12 @@ def ollama_with(modelfile):
             while server.poll() is None and not listening(port):
                 time.sleep(0.1)
             subprocess.run(["ollama", "create", "tuned", "-f", modelfile], env=os.environ | own, check=True)
-            with httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
+            with httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=180, trust_env=False) as client:
                 fixed = {"model": "tuned", "stream": False, "options": {"num_thread": 1, "num_predict": 80}}
                 yield lambda **request: client.post("/api/chat", json=fixed | request).raise_for_status().json()
         finally:
-            server.terminate()
+            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+                process.kill()
 
 
 def listening(port):

@@ -114,13 +114,13 @@ def _cases(
 ) -> tuple[list[_Case], list[str]]:
     turns, truncated = turns_of(result, held_out, rows)
     wanted = [read_reply(result.decode(turn.reply), syntax) for turn in turns]
-    cases = list(map(_Case, turns, wanted, tasks_of(wanted)))
+    cases = [case for case in map(_Case, turns, wanted, tasks_of(wanted)) if case.tasks]
     notes = [f"{truncated:,} replies are truncated in the data, and not generated."] if truncated else []
     if syntax is None and held_out.split.store.contents.counts.get("with_tools"):
         notes.append("Tool calls are not graded: no known parser reads the calls of this chat template.")
-    if rows is not None and rows < len(held_out.conversations):
+    if cases and rows is not None and rows < len(held_out.conversations):
         notes.append(f"Replies are generated for the first {rows:,} of {len(held_out.conversations):,} examples.")
-    return [case for case in cases if case.tasks], notes
+    return cases, notes
 
 
 def _log_probabilities(

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from transformers import DynamicCache, GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from trainer.data.layout import common_start
 from trainer.errors import UnfitError
 from trainer.model.load import packs
+
+ROUND_TOKENS = 8  # after each round, finished replies leave the batch
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class _Watcher(StoppingCriteria):
 def generate(
     model: Any, requests: Sequence[Request], decoding: Decoding, on_token: Callable[[int], None] | None = None
 ) -> list[Reply]:
-    """One batch. `on_token` gets each token of the first reply as it is made, its stop token too."""
+    """`on_token` gets each token as it is made, the stop too; in a batch, those of the first row left."""
     prompts = [list(request.prompt) for request in requests]
     width, context = max(map(len, prompts)), context_length(model.config)
     limits = [request.max_new_tokens for request in requests]
@@ -65,31 +68,45 @@ def generate(
 
     # What all prompts start with is computed once, and the padding goes between that and the rest.
     shared, pad = _shared_length(model, prompts), decoding.stops[0] if decoding.stops else 0
-    ids = [prompt[:shared] + [pad] * (width - len(prompt)) + prompt[shared:] for prompt in prompts]
-    mask = [[1] * shared + [0] * (width - len(prompt)) + [1] * (len(prompt) - shared) for prompt in prompts]
-    inputs = {"input_ids": torch.tensor(ids).to(model.device), "attention_mask": torch.tensor(mask).to(model.device)}
-    if shared:
-        cache = DynamicCache(config=model.config)
-        model.get_decoder()(input_ids=inputs["input_ids"][:1, :shared], cache=cache, use_cache=True)
+    padded = [prompt[:shared] + [pad] * (width - len(prompt)) + prompt[shared:] for prompt in prompts]
+    seen = [[1] * shared + [0] * (width - len(prompt)) + [1] * (len(prompt) - shared) for prompt in prompts]
+    ids, mask = torch.tensor(padded, device=model.device), torch.tensor(seen, device=model.device)
+    # Other models may keep state outside their cache, so their batch stays whole, in one round.
+    cache = DynamicCache(config=model.config) if len(prompts) > 1 and packs(model.config) else None
+    if cache is not None and shared:
+        model.get_decoder()(input_ids=ids[:1, :shared], cache=cache, use_cache=True)
         cache.batch_repeat_interleave(len(prompts))
-        inputs["cache"] = cache
+    model.generation_config = _config(decoding, pad, max(limits) if cache is None else ROUND_TOKENS)
 
+    replies: dict[int, Reply] = {}
+    rows = list(range(len(prompts)))
+    while True:
+        watcher = StoppingCriteriaList([_Watcher(width, [limits[row] for row in rows], on_token)])
+        kept = {} if cache is None else {"cache": cache}
+        ids = model.generate(input_ids=ids, attention_mask=mask, stopping_criteria=watcher, **kept)
+        for row, made in zip(rows, ids[:, width:].tolist(), strict=True):
+            end = next((at for at, token in enumerate(made[: limits[row]]) if token in decoding.stops), None)
+            if end is not None or len(made) >= limits[row] or cache is None:
+                replies[row] = Reply(made[: limits[row] if end is None else end], stopped=end is not None)
+        going = [at for at, row in enumerate(rows) if row not in replies]
+        if cache is None or not going:
+            return [replies[row] for row in range(len(prompts))]
+        cache.reorder_cache(torch.tensor(going, device=model.device))
+        rows, ids = [rows[at] for at in going], ids[going]
+        mask = F.pad(mask[going], (0, ids.shape[1] - mask.shape[1]), value=1)
+
+
+def _config(decoding: Decoding, pad: int, max_new_tokens: int) -> Any:
+    """In place of the model's own, from which `generate` would take penalties and sampling that nobody asked for."""
     sampling = {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": decoding.top_k}
-    # In place of the model's own, from which `generate` would take penalties and sampling that nobody asked for.
-    model.generation_config = GenerationConfig(
-        max_new_tokens=max(limits),
+    return GenerationConfig(
+        max_new_tokens=max_new_tokens,
         eos_token_id=list(decoding.stops) or None,
         pad_token_id=pad,
         use_cache=True,
         do_sample=decoding.temperature > 0,
         **(sampling if decoding.temperature > 0 else {}),
     )
-    output = model.generate(**inputs, stopping_criteria=StoppingCriteriaList([_Watcher(width, limits, on_token)]))
-    replies = []
-    for row, limit in zip(output[:, width:].tolist(), limits, strict=True):
-        end = next((at for at, token in enumerate(row[:limit]) if token in decoding.stops), None)
-        replies.append(Reply(row[: limit if end is None else end], stopped=end is not None))
-    return replies
 
 
 def _shared_length(model: Any, prompts: list[list[int]]) -> int:

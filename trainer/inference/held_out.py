@@ -94,7 +94,8 @@ def _findings(result: Result, rows: Prepared, split: Split, is_own: bool) -> lis
         advice = "Fix the rows, or add data.on_bad_row=skip." if len(split) else "No row can be read."
         raise UnfitError(f"{listed(store.problems)}\n{advice}")
     if not len(split):
-        raise UnfitError(f"{', '.join(store.files)}: no example is left to evaluate on. See data.max_length.")
+        advice = "See data.max_length." if counts["rows"] else "It has no rows."
+        raise UnfitError(f"{', '.join(store.files)}: no example is left to evaluate on. {advice}")
     left_out = counts["bad"] + counts["overlong_dropped"] + counts["without_target"]
     trained_on = [Path(file.name).name for file in rows.files if file.digest in pins["train"].files.values()]
     changed = is_own and split.digest != getattr(pins.get("eval"), "hash", None)

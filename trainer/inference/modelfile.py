@@ -93,7 +93,7 @@ def _tool_parts(template: Template, to_reply: str, to_user: str) -> tuple[str, s
     _, _, _, call_to_call, _, _, result_to_result, _ = _joints(template, "user calls tool tool", 1)
     text_to_call = _joints(template, "user both tool", 1)[2]
     start, end = _less(to_name, start=to_reply), _less(call_to_user, end=to_user)
-    call = f"{start}{{{{ .Function.Name }}}}{to_arguments}{{{{ .Function.Arguments }}}}{end}"
+    call = f"{start}{{{{ .Function.Name }}}}{to_arguments}{{{{ json .Function.Arguments }}}}{end}"
     call += _if("gt (len (slice $calls $i)) 1", _less(call_to_call, start=end, end=start))
     # Ollama learns how a call starts from the first text under `if .ToolCalls`.
     reply = (
@@ -112,7 +112,7 @@ def _opening(template: Template, bos: str, tools: bool) -> str:
         text = _rendered(template, kinds, 2 * tools).partition("zqUserqz")[0].removeprefix(bos)
         if text != _rendered(template, f"{kinds} text user", 2 * tools).partition("zqUserqz")[0].removeprefix(bos):
             raise _IrregularError
-        each = "{{ range $i, $tool := .Tools }}{{ if $i }}\\1{{ end }}{{ $tool }}{{ end }}"
+        each = "{{ range $i, $tool := .Tools }}{{ if $i }}\\1{{ end }}{{ json $tool }}{{ end }}"
         text, lists = re.subn(r"zqSchemaqz(.*)zqSchemaqz", each, text, flags=re.DOTALL)
         if lists != tools or _SLOT.findall(text) != ["System"] * ("system" in kinds):
             raise _IrregularError
