@@ -37,10 +37,10 @@ def round_through_nf4(model, but=()):
 
 
 def token_log_probabilities(model, tokens):
-    """Of every token but the first."""
+    """Of every token but the first. In fp32, the sum over a real vocabulary would be off by 1e-5."""
     ids = torch.tensor(tokens.ids)
     logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
-    return logits.float().log_softmax(-1).gather(-1, ids[1:, None]).squeeze(-1)
+    return logits.double().log_softmax(-1).gather(-1, ids[1:, None]).squeeze(-1).float()
 
 
 def answer_log_probabilities(model, tokens):

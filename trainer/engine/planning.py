@@ -18,7 +18,7 @@ from trainer.recipe.schema import Recipe
 _STEPS_SAMPLED = 32
 
 
-def plan(recipe: Recipe, machine: Machine, ranks: int, tokens: int | None, price: float | None) -> Plan:
+def plan(recipe: Recipe, machine: Machine, ranks: int, tokens: float | None, price: float | None) -> Plan:
     strategy, _ = users_config(recipe.execution)
     sizes = inspect_model(recipe, find_architecture(recipe.model), machine)
     footprint = Footprint(recipe, sizes, machine, ranks, min(ranks, len(machine.gpus) or ranks))

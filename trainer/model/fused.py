@@ -85,7 +85,7 @@ def fuse(
     family, config = family_for(model.config), model.config.get_text_config()
     if family is None:
         return []
-    places = [
+    places: list[tuple[nn.Module, str, Any]] = [
         (parent, name, child)
         for block in blocks(model)
         for parent in block.modules()
