@@ -20,6 +20,8 @@ def smoke_recipe(name: str, overrides: Sequence[str]) -> Recipe:
     sample = "preferences" if real.trains_on_pairs else "tool-calls"
     if any(layer.source == "ornith-35b-lora" for layer in files) and not real.trains_on_pairs:
         sample = "summaries"
+    if real.objective.tokens_per_token > 1:  # its rows are short
+        sample = "summaries"
     data: dict[str, object] = {
         "train": f"sample:{sample}",
         "eval": f"sample:{sample}-held-out",
