@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.finished import taught_run
+from tests.support.finished import copy_of, taught_run
 from tests.support.processes import trainer
+from trainer.data.template import named_template
+from trainer.inference.modelfile import modelfile
+from trainer.inference.result import Result
 
 # Takes the real one's arguments, and writes down what it was given.
 STAND_IN = """
@@ -36,16 +39,14 @@ def test_the_converter_gets_the_merged_model_and_a_modelfile_is_added():
     assert names("out") == ["Modelfile", "tiny.gguf"]
     given = json.loads(Path("out/tiny.gguf").read_text().removeprefix("GGUF"))
     assert given["type"] == "q8_0" and {"model.safetensors", "config.json", "chat_template.jinja"} <= {*given["files"]}
-    modelfile = Path("out/Modelfile").read_text()
-    assert modelfile.startswith("FROM ./tiny.gguf\nTEMPLATE ") and 'PARAMETER stop "<|im_end|>"' in modelfile
-    assert (
-        '{{ if .ToolCalls }}{{ range $i, $_ := .ToolCalls }}<tool_call>\n{"name": "{{ .Function.Name }}"' in modelfile
-    )
+    text = Path("out/Modelfile").read_text()
+    assert text.startswith("FROM ./tiny.gguf\nTEMPLATE ") and 'PARAMETER stop "<|im_end|>"' in text
+    assert '{{ if .ToolCalls }}{{ range $i, $_ := .ToolCalls }}<tool_call>\n{"name": "{{ .Function.Name }}"' in text
 
     export("out/second.gguf").ok()
     assert Path("out/second.Modelfile").read_text().startswith("FROM ./second.gguf\n")
     refused = export("out/second.gguf")
-    assert refused.code == 2 and "exists already" in refused.err and Path("out/Modelfile").read_text() == modelfile
+    assert refused.code == 2 and "exists already" in refused.err and Path("out/Modelfile").read_text() == text
 
 
 @pytest.mark.parametrize("options", [[], ["--llama-cpp", "."]])
@@ -66,3 +67,18 @@ def test_without_the_converter_it_says_how_to_get_it(options):
 def test_a_failed_conversion_is_explained_and_leaves_nothing(converter, code, message):
     failed = export("tiny.gguf", converter=converter)
     assert failed.code == code and message in failed.err and names() == ["llama.cpp"]
+
+
+@pytest.mark.parametrize(
+    ("source", "has_template", "warning"),
+    [
+        (named_template("glm4_7"), True, "lacks this chat template's tool calls"),
+        ("{% for m in messages %}{{ loop.index }}. {{ m.content }}\n{% endfor %}", False, "has no TEMPLATE"),
+    ],
+    ids=["other-calls", "numbered-turns"],
+)
+def test_what_ollamas_template_cannot_say_is_left_out_with_a_warning(source, has_template, warning, capsys):
+    run = copy_of(taught_run())
+    (run / "final" / "chat_template.jinja").write_text(source)
+    text = modelfile(Result(run), "tiny.gguf")
+    assert ("TEMPLATE" in text) == has_template and ".Tools" not in text and warning in capsys.readouterr().err

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.finished import plain_run
 from tests.support.model_hub import assert_nowhere, giving_up_on_wandb, stopping_at, without_trackio
 from tests.support.processes import free_port, trainer
 from tests.support.runs import column, manifest, steps, tiny_recipe
+from trainer.run.manifest import require_manifest
+from trainer.run.trackers import Trackers
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -90,3 +93,14 @@ def test_trackers_that_are_down_end_no_run_and_show_no_key(own_home):
     assert len(steps()) == 6 and manifest()["status"] == "finished"
     assert "logging to tensorboard has stopped" in trained.err and "wandb does not answer" in trained.err
     assert_nowhere(KEY, trained)
+
+
+def test_tensorboard_forgets_the_steps_that_a_crash_has_lost():
+    settings = require_manifest(plain_run())
+    settings.recipe = settings.recipe.changed("output", trackers=["tensorboard"])
+    for checkpoint, loss in ((0, 9.0), (2, 1.0)):
+        trackers = Trackers(Path("run"), settings, checkpoint)
+        for step in range(checkpoint + 1, 5):
+            trackers.log({"step": step, "loss": loss})
+        trackers.finish(patient=True)
+    assert tensorboard_scalars("train/loss") == ([1, 2, 3, 4], [9, 9, 1, 1])

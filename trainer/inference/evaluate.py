@@ -136,7 +136,7 @@ def _log_probabilities(
     share = packed and result.recipe.execution.share_prefixes
     budget = _MICRO_BATCH_TOKENS[device.type] // (thinking.tokens_per_token if thinking else 1)
     dealing = Dealing(1, budget, share, packed, held_out.paired, crossover=math.inf)
-    scores = []
+    scores: list[tuple[float, int]] = []
     with Activity("Scoring") as activity:
         for start in range(0, len(split), _EXAMPLES_AT_ONCE):
             examples = [split[position] for position in range(len(split))[start : start + _EXAMPLES_AT_ONCE]]

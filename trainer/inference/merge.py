@@ -75,7 +75,8 @@ def write_merged(result: Result, folder: Path, dtype: str = "auto", copies: int 
             raise TrainerError(f"{key} is not finite or has another shape once merged. Check {result.final}.")
         return value
 
-    weight_map, total = {}, 0
+    weight_map: dict[str, str] = {}
+    total = 0
     with Activity("Merging") as activity:
         for number, (path, keys) in enumerate(base.keys.items(), 1):
             shard = {}
