@@ -70,10 +70,10 @@ deploy: push .venv/.base ## Push the image, and submit RECIPE=zen-coder-flash by
 	echo "Deploying $$pinned" >&2; \
 	$(BIN)/trainer k8s submit $(or $(RECIPE),zen-coder-flash) --image "$$pinned" $(SMOKE_FLAG) $(ARGS)
 
-bench: .venv/.base ## Run the benchmarks; ARGS=--help lists them
+bench: .venv/.base ## Run the benchmarks of speed, or the one that ARGS names
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: .venv/.dev ## Stop and kill runs at random moments, and check that each resumes to the same result
+soak: .venv/.dev ## Kill a two-rank run again and again, and compare its result with an unbroken one
 	$(BIN)/python scripts/soak.py $(ARGS)
 
 gpu-check: ## Run the GPU tests offline and write gpu-check.json
