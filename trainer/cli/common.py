@@ -29,6 +29,7 @@ def set_library_defaults() -> None:
         "HF_HUB_VERBOSITY": "error",
         "DATASETS_VERBOSITY": "error",
         "TOKENIZERS_PARALLELISM": "false",
+        "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # micro-batches of ever new sizes would fragment a GPU
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # without it, execution.deterministic is refused
     }
     for name, value in defaults.items():

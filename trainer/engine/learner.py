@@ -30,6 +30,10 @@ class Learner(nn.Module):
         if scorer.balancing_weight:
             self.figures["balancing_loss"] = Figure("target_tokens", scorer.balancing_weight)
         self.peft_config: Any = None
+        if (
+            dtype != torch.float32 and scorer.family is not None
+        ):  # trained embeddings would make every layer add in fp32
+            self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(dtype))
 
     @property
     def model(self) -> Any:

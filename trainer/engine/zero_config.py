@@ -15,6 +15,8 @@ _FROM_RECIPE = {
     *("managed_gradient_accumulation", "prescale_gradients", "gradient_predivide_factor", "optimizer", "scheduler"),
     *("fp16", "bf16", "bfloat16", "amp", "torch_autocast", "data_types", "communication_data_type"),
 }
+_SHIPPED_FOR = 139 * 2**30  # an H200; on a smaller GPU the shipped files' buffers shrink in proportion
+_HELD_ON_THE_GPU = ("bucket_size", "max_live_parameters", "max_reuse_distance")
 _CHANGE_THE_RESULT = (
     "zero_quantized_weights",
     "zero_quantized_nontrainable_weights",
@@ -62,14 +64,17 @@ def users_config(execution: Execution) -> tuple[str, dict[str, Any] | None]:
 
 
 def engine_config(
-    strategy: str, users: dict[str, Any] | None, max_grad_norm: float | None, gpu: bool
+    strategy: str, users: dict[str, Any] | None, max_grad_norm: float | None, gpu_memory: int
 ) -> dict[str, Any]:
     """DeepSpeed's own mixed precision stays off: it would cast adapters to bf16, and accumulate and reduce in it."""
     config = json.loads(json.dumps(users) if users else shipped(f"deepspeed/{strategy}.json").read_text())
     zero = config["zero_optimization"]
     if zero["stage"] == 1:
         zero["overlap_comm"] = False  # it reduces once, at the step's end
-    if not gpu:
+    if gpu_memory and not users:
+        share = min(1.0, gpu_memory / _SHIPPED_FOR)
+        zero |= {key: int(value * share) for key, value in zero.items() if key.endswith(_HELD_ON_THE_GPU)}
+    if not gpu_memory:
         # Buckets are allocated whole, and those that suit an H200 would fill a laptop.
         zero |= {"reduce_bucket_size": 2**22, "allgather_bucket_size": 2**22, "overlap_comm": False}
         for key in zero.keys() & {"offload_optimizer", "offload_param"}:

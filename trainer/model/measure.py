@@ -16,7 +16,7 @@ from trainer.model.load import blocks, family_for, packs
 from trainer.model.scorer import Batch, Scorer
 from trainer.plan.sizes import Sizes
 
-_TRACED_TOKENS, _TRACED_LAYERS = 128, 5
+_TRACED_LAYERS = 5
 
 
 def measure(model: Any, parameters: int, dtype: torch.dtype) -> Sizes:
@@ -94,10 +94,12 @@ def _kept_by_a_layer(model: Any, dtype: torch.dtype) -> float:
 
     for layer in layers:
         layer.register_forward_hook(end_layer)
-    sequence = Tokens(np.ones(_TRACED_TOKENS, dtype=np.int64), np.arange(_TRACED_TOKENS) > 0)
+    # Many, so that what does not grow with them weighs little; but linear attention loops over them in Python.
+    tokens = 8192 if scorer.packs else 128
+    sequence = Tokens(np.ones(tokens, dtype=np.int64), np.arange(tokens) > 0)
     with suppress(_Traced), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
         scorer(Batch([sequence], scorer.packs, share=False), torch.device("meta"))
-    return (kept[0] + float(np.mean(kept[1:] or kept)) * (len(layers) - 1)) / len(layers) / _TRACED_TOKENS
+    return (kept[0] + float(np.mean(kept[1:] or kept)) * (len(layers) - 1)) / len(layers) / tokens
 
 
 class _Attention(torch.autograd.Function):

@@ -27,7 +27,7 @@ class Zero(Strategy):
         zero_utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
         config = engine_config(
-            job.choices.strategy, job.zero_config, self.training.max_grad_norm, world.device.type == "cuda"
+            job.choices.strategy, job.zero_config, self.training.max_grad_norm, job.machine.gpu_memory
         )
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         try:
