@@ -19,6 +19,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from benchmarks.common import hardware
 from trainer.data.examples import Tokens
+from trainer.inference.held_out import find_held_out
+from trainer.inference.models import Models
+from trainer.inference.result import Result
+from trainer.inference.thinking import Thinking
 from trainer.model import adapters
 from trainer.model.scorer import Batch, Scorer
 from trainer.model.thought_parts import Vocabulary
@@ -125,13 +129,31 @@ def peak_mib(work: Callable[[], float]) -> float:
     return status("VmHWM") - before
 
 
+def held_out_losses(run: Path, data: str) -> None:
+    """A finished run's loss with thoughts and without, and how far their difference varies between examples."""
+    result = Result(run)
+    split = find_held_out(result, data).split
+    sequences = [sequence for position in range(len(split)) for sequence in split[position]]
+    with Models(result).use("tuned") as model:
+        thinking, scorer = Thinking(result, model), Scorer(model)
+        thought = -np.array([thinking.log_likelihoods(scorer, [sequence], False)[0] for sequence in sequences])
+        plain = -np.array([float(scorer(Batch([one], True, False), model.device)[0].sum()) for one in sequences])
+    targets = sum(sequence.targets for sequence in sequences)
+    error = np.std(plain - thought, ddof=1) * len(sequences) ** 0.5 / targets
+    print(f"{len(sequences)} examples, {targets:,} targets: {thought.sum() / targets:.4f} with thoughts, ", end="")
+    print(f"{plain.sum() / targets:.4f} without; the difference has a standard error of {error:.4f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="of the recipe, like objective.n_ahead=12")
     parser.add_argument("--lengths", nargs="+", type=int, default=[256, 512, 1024, 2048], help="for the memory")
     parser.add_argument("--timed-length", type=int, default=256)
+    parser.add_argument("--held-out", nargs=2, metavar=("RUN", "FILE"), help="instead, score a finished run")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    if arguments.held_out:
+        return held_out_losses(Path(arguments.held_out[0]), arguments.held_out[1])
     model, objective = build(arguments.overrides)
     parallel(model, objective, text(16))
     print(f"One thread of {hardware()}; {objective.settings}\n")

@@ -24,7 +24,7 @@ from trainer.model.thought_layout import grow
 from trainer.model.thought_parts import FILE, restore
 from trainer.objectives import objective_for
 
-OBJECTIVE = {"type": "quiet_star", "n_ahead": 5, "n_ahead_talk": 3}
+OBJECTIVE = {"type": "quiet_star", "beta": 1, "n_ahead": 5, "n_ahead_talk": 3}
 CASES = {
     "dora": ("mistral", {"adapter": {"type": "dora"}, "objective": OBJECTIVE}),
     "full": ("gemma3", {"adapter": {"type": "none"}, "objective": OBJECTIVE | {"n_passes": 2}}),

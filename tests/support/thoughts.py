@@ -35,7 +35,7 @@ class Setup:
 
     def __init__(self, family="llama", adapter="none", fresh=False, window=None, **settings):
         self.source = find_model(schema.Model(name=f"miniature:{family}"))
-        self.settings = schema.QuietStar(type="quiet_star", **settings)
+        self.settings = schema.QuietStar(type="quiet_star", **{"beta": 1} | settings)
         self.model = plain_model(self.source.folder)
         if window:
             self.model.config.get_text_config().sliding_window = window

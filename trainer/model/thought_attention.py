@@ -5,7 +5,9 @@ and the backward pass makes them again, so memory grows with the tokens and not 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -87,19 +89,14 @@ class BranchAttention:
         sizes = [end - start for _, start, end in tiles]
         own = zip(*(tensor.split(sizes) for tensor in (query, layer.own_key, layer.own_value)), strict=True)
         keys, values = layer.path_key.split(lengths), layer.path_value.split(lengths)
+        recomputed = partial(checkpoint, _tile, use_reentrant=False, preserve_rng_state=options.dropout > 0)
+        attend: Callable[..., Tensor] = recomputed if torch.is_grad_enabled() else _tile
         results = []
         for (segment, start, end), tensors in zip(tiles, own, strict=True):
             first_key = max(0, int(self._roots[start]) - options.window + 1) if options.window else 0
             seen = slice(first_key, int(self._roots[end - 1]) + 1)
-            arguments = (*tensors, keys[segment][seen], values[segment][seen])
-            roots = self.root_positions[start:end] - first_key
-            results.append(
-                checkpoint(
-                    _tile, *arguments, roots, options, use_reentrant=False, preserve_rng_state=options.dropout > 0
-                )
-                if torch.is_grad_enabled()
-                else _tile(*arguments, roots, options)
-            )
+            path, roots = (keys[segment][seen], values[segment][seen]), self.root_positions[start:end] - first_key
+            results.append(attend(*tensors, *path, roots, options))
         return results
 
 

@@ -92,7 +92,7 @@ class QuietStar(_Objective):
     n_ahead: Annotated[Count, Field(ge=2)] = 4
     n_ahead_talk: Count = 4
     n_passes: Count = 1
-    beta: NonNegative = 1.0
+    beta: NonNegative = 0.01
     include_policy_loss: bool = True
     use_start_thought_token: bool = True
     use_end_thought_token: bool = True

@@ -12,7 +12,7 @@ objective:
   n_ahead: 4                        # the authors' own setting is 12, 4 and 2
   n_ahead_talk: 4
   n_passes: 1
-  beta: 1
+  beta: 0.01                        # at 1, REINFORCE's gradient swamps that of the language loss
 data:
   train: HuggingFaceH4/orca-math-word-problems-200k
   split: train_sft
@@ -22,7 +22,7 @@ data:
   max_length: 1024
 training:
   batch_size: 8
-  learning_rate: 2.0e-4
+  learning_rate: 1.0e-4
   warmup: 20
   weight_decay: 0.001
   max_grad_norm: 1.0
