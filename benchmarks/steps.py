@@ -30,23 +30,24 @@ def shortened(layers: int, folder: Path) -> str:
     return str(folder)
 
 
-def compare(file: Path, objective: str, layers: int | None, steps: int, folder: Path) -> str:
+def compare(file: Path, objective: str, layers: int | None, steps: int, fastest: str | None, folder: Path) -> str:
     model = shortened(layers, folder / "model") if layers else MODEL
     recipe = [
         *("quickstart", f"model.name={model}", "adapter.targets=all-linear", f"objective.type={objective}"),
         *(f"data.train={json.dumps(str(file))}", f"data.max_examples={steps * BATCH_SIZE}", "data.shuffle=false"),
         *(f"training.batch_size={BATCH_SIZE}", f"training.learning_rate={LEARNING_RATE}", "training.schedule=constant"),
-        *("data.max_length=8192", "training.epochs=1", "training.warmup=0", f"output.dir={folder / 'run'}"),
+        *("data.max_length=10240", "training.epochs=1", "training.warmup=0", f"output.dir={folder / 'run'}"),
     ]
     rows = run([*TRAINER, "preview", *recipe, "--json"]).out
     (folder / "rows.jsonl").write_text(rows)
     (folder / "trial.jsonl").write_text("".join(rows.splitlines(keepends=True)[:TRIAL_ROWS]))
 
     peer = [sys.executable, "-m", "benchmarks.peer_steps", model]
-    trials = json.loads(run([*peer, str(folder / "trial.jsonl"), str(TRIAL_ROWS), "0"]).out)
-    for name, trial in trials.items():
-        print(f"{file.name}: {name}: {trial['seconds'][0]:.1f} s for {TRIAL_ROWS} rows", file=sys.stderr)
-    fastest = min(trials, key=lambda name: trials[name]["seconds"][0])
+    if fastest is None:
+        trials = json.loads(run([*peer, str(folder / "trial.jsonl"), str(TRIAL_ROWS), "0"]).out)
+        for name, trial in trials.items():
+            print(f"{file.name}: {name}: {trial['seconds'][0]:.1f} s for {TRIAL_ROWS} rows", file=sys.stderr)
+        fastest = min(trials, key=lambda name: trials[name]["seconds"][0])
     theirs = run([*peer, str(folder / "rows.jsonl"), str(BATCH_SIZE), str(LEARNING_RATE), fastest])
     ours = run([*TRAINER, "train", *recipe])
 
@@ -72,6 +73,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--objective", choices=["sft", "orpo"])
     parser.add_argument("--layers", type=int, help="use only the model's first layers")
+    parser.add_argument("--peer", help="the peer's setting that an earlier run found fastest, to skip the trial")
     given = parser.parse_args()
     files = files_or_shared(given.files, list(WORK))
     print(f"{MODEL}, fp32, LoRA rank 16, batch {BATCH_SIZE}, the median of {given.steps} steps, {hardware()}.")
@@ -80,7 +82,9 @@ def main() -> None:
     for file in files:
         objective, layers = WORK.get(file.name, ("sft", None))
         with tempfile.TemporaryDirectory() as folder:
-            row = compare(file, given.objective or objective, given.layers or layers, given.steps, Path(folder))
+            row = compare(
+                file, given.objective or objective, given.layers or layers, given.steps, given.peer, Path(folder)
+            )
         print(row, flush=True)
 
 

@@ -17,6 +17,7 @@ from tests.support.oracle import sft_loss
 from trainer.data.layout import lay_out
 from trainer.families import FAMILIES
 from trainer.model import kernels
+from trainer.model.head import Head
 from trainer.model.scorer import Batch
 from trainer.plan.memory import VOCABULARY_TILE
 
@@ -54,6 +55,19 @@ def test_lora_equals_plain_peft_on_random_forests(family):
 )
 def test_other_ways_to_train_equal_the_plain_libraries(family, adapter):
     assert_equals_plain(learner_for(f"miniature:{family}", **adapter), seeds=[7])
+
+
+def test_a_vocabulary_of_many_tiles_and_confident_predictions(monkeypatch):
+    monkeypatch.setitem(VOCABULARY_TILE, "cpu", 300)
+    hidden, layer = (30 * torch.randn(50, 16)).requires_grad_(), torch.nn.Linear(16, 1000, bias=False)
+    logits = hidden.double() @ layer.weight.detach().double().T
+    tokens = torch.where(torch.arange(50) < 25, logits.argmax(dim=1), torch.arange(50))
+    wanted, upstream = logits.log_softmax(dim=1)[torch.arange(50), tokens].float(), torch.randn(50)
+    got = Head()(hidden, tokens, layer.requires_grad_(False), None)
+
+    torch.testing.assert_close(got, wanted, atol=3e-5, rtol=1e-6)
+    gradients = [torch.autograd.grad(scores, hidden, upstream) for scores in (got, wanted)]
+    torch.testing.assert_close(*gradients)
 
 
 def test_long_segments_attend_in_parts(monkeypatch):

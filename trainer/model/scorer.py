@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-from trl.kernels import ChunkedLogProbFunction
 
 from trainer.data.examples import Tokens
 from trainer.data.layout import Forest, lay_out
 from trainer.model import attention, experts
+from trainer.model.head import Head
 from trainer.model.kernels import Kernel, Segments, sdpa, to_device
 from trainer.model.load import family_for, packs
 from trainer.model.precision import exempt_from_autocast
-from trainer.plan.memory import VOCABULARY_TILE
 
 
 class Batch:
@@ -41,16 +40,6 @@ class Batch:
         offsets = [forest.target_sequence + group.start for forest, group in zip(self.forests, groups, strict=True)]
         self.target_sequence = np.concatenate(offsets)
         self.target_trained = np.concatenate([forest.target_trained for forest in self.forests])
-
-
-class Head(nn.Module):
-    """A module of its own, so that ZeRO-3 can be told to gather the head's weight around it."""
-
-    def forward(self, hidden: Tensor, tokens: Tensor, layer: Any, softcap: float | None) -> Tensor:
-        # PEFT's wrapper answers with its trained copy even while the adapter is off.
-        layer = layer.original_module if getattr(layer, "disable_adapters", False) else layer
-        tile = VOCABULARY_TILE[hidden.device.type]
-        return ChunkedLogProbFunction.apply(hidden, layer.weight, layer.bias, tokens, 1.0, tile, softcap, 1.0, ())[0]
 
 
 class Scorer(nn.Module):

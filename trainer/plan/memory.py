@@ -19,7 +19,8 @@ _TILE_TOKENS = 4096
 _BY_COMMUNICATION: tuple[Strategy, ...] = ("ddp", "zero1", "zero2", "zero3", "zero3_offload")
 _USABLE = {"cpu": 0.7, "cuda": 0.9}  # the rest is for the libraries, communication buffers and fragmentation
 _FIXED_COST = {"cpu": 12, "cuda": 500}  # of a micro-batch, in tokens
-_CLOSE_ENOUGH = 1.03  # to the best speed, for a smaller micro-batch to be preferred
+# To the best speed, for a smaller micro-batch to be preferred. A CPU's memory has other uses.
+_CLOSE_ENOUGH = {"cpu": 1.07, "cuda": 1.03}
 
 
 class Choices(BaseModel):
@@ -54,6 +55,14 @@ class Footprint:
     @property
     def _value_bytes(self) -> int:
         return 2 if dtype_for(self.recipe, self.machine) == "bf16" else 4
+
+    @property
+    def _logit_bytes(self) -> int:
+        """With their temporary copies, of which TRL's head makes many on a CPU, and that for a frozen head few."""
+        if self._kind == "cuda" and not self.sizes.full_logits:
+            return self._value_bytes
+        frozen = self.sizes.largest_trained < self.sizes.vocabulary * self.sizes.hidden
+        return 12 if frozen and self._value_bytes == 4 else 26
 
     @property
     def capacity(self) -> float:
@@ -92,7 +101,7 @@ class Footprint:
         edge = (sizes.hidden + sizes.attention_width * choices.keeps_attention) * value * tokens
         logits = min(tokens, _TILE_TOKENS) * min(sizes.vocabulary, VOCABULARY_TILE[self._kind])
         logits = tokens * sizes.vocabulary if sizes.full_logits else logits
-        head = logits * (value if self._kind == "cuda" and not sizes.full_logits else 26) + 16 * sizes.hidden * tokens
+        head = logits * self._logit_bytes + 16 * sizes.hidden * tokens
         layer_weights = sizes.largest_layer * (4 if self.recipe.adapter.type == "none" else value)
         outside_layers = 2 * sizes.vocabulary * sizes.hidden * value
         return self.state(choices.strategy) | {
@@ -169,4 +178,5 @@ class Footprint:
             return cost(strategy, budget) * (1 + recomputing) * (1 + _FIXED_COST[self._kind] / budget)
 
         times = [time(choices) for choices in fitting]
-        return next(choices for choices, own in zip(fitting, times, strict=True) if own <= _CLOSE_ENOUGH * min(times))
+        limit = _CLOSE_ENOUGH[self._kind] * min(times)
+        return next(choices for choices, own in zip(fitting, times, strict=True) if own <= limit)
