@@ -4,7 +4,12 @@ import subprocess
 import sys
 
 NAMES = ["steps", "experts", "balance"]
+OTHERS = ["prepare", "quiet_star"]
 words = sys.argv[1:]
-for command in [words] if words and words[0].isidentifier() else [["steps", *words]] if words else [[n] for n in NAMES]:
+if words and words[0] not in NAMES + OTHERS:
+    print(f"usage: python -m benchmarks [{'|'.join(NAMES + OTHERS)} [ARGUMENT...]]")
+    print(f"Without a name, {', '.join(NAMES)} run in turn.")
+    sys.exit(0 if words[0] in ("-h", "--help") else 2)
+for command in [words] if words else [[name] for name in NAMES]:
     if code := subprocess.run([sys.executable, "-m", f"benchmarks.{command[0]}", *command[1:]]).returncode:
         sys.exit(code)

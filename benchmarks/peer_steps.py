@@ -116,7 +116,7 @@ def main():
     with redirect_stdout(sys.stderr):
         if not names:  # a trial of every setting, after a pass that warms the process up
             train(model, rows[:1], 1, 0.0, {"rows": 1})
-            longest = max(len(row.get("chosen", row)["input_ids"]) for row in rows)
+            longest = max(len(row.get("chosen", row)["input_ids"]) * (1 + ("chosen" in row)) for row in rows)
             names = [n for n, way in settings.items() if way["rows"] == 1 or way["rows"] * longest <= LONGEST_PADDED]
         results = {name: train(model, rows, int(batch_size), float(learning_rate), settings[name]) for name in names}
     print(json.dumps(results))

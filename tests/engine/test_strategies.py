@@ -6,27 +6,22 @@ from tests.support.oracle import assert_reloads_with_trained_loss
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, column, tiny_recipe
 
-SHARDED = ["zero2", "zero3", "fsdp"]
-CASES = {
-    "full": ("gemma3", {"adapter": {"type": "none"}, "training": {"learning_rate": 1e-4}}, ["ddp", "zero1", *SHARDED]),
-    "dora": ("mistral", {"adapter": {"type": "dora"}, "training": {"max_grad_norm": 0}}, SHARDED),
-    "experts": ("qwen3_5_moe", {"adapter": {"targets": ["attention", "mlp", "experts"]}}, SHARDED),
-    "nf4": ("glm4_moe_lite", {"model": {"quantization": "nf4"}, "adapter": {"targets": ["mlp", "experts"]}}, SHARDED),
-    "orpo": (
-        "llama",
-        {
-            "objective": {"type": "orpo"},
-            "model": {"quantization": "nf4"},
-            "adapter": {"train_modules": ["embed_tokens", "lm_head"]},
-        },
-        ["ddp", *SHARDED],
-    ),
-    "dpo": (
-        "qwen3_5_moe",
-        {"objective": {"type": "dpo"}, "adapter": {"train_modules": ["lm_head"]}},
-        ["ddp", *SHARDED],
-    ),
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
+EMBEDDINGS = {"train_modules": ["embed_tokens", "lm_head"]}
+NF4 = {"model": {"quantization": "nf4"}}
+CASES = {  # a family, the recipe's sections, and the strategies that `make test` runs; `make test-slow` has the others
+    "full": ("gemma3", {"adapter": {"type": "none"}, "training": {"learning_rate": 1e-4}}, ["zero1", "zero3", "fsdp"]),
+    "dora": ("mistral", {"adapter": {"type": "dora"}, "training": {"max_grad_norm": 0}}, ["zero3"]),
+    "experts": ("qwen3_5_moe", {"adapter": {"targets": ["attention", "mlp", "experts"]}}, ["fsdp"]),
+    "nf4": ("glm4_moe_lite", NF4 | {"adapter": {"targets": ["mlp", "experts"]}}, ["zero3"]),
+    "orpo": ("llama", NF4 | {"objective": {"type": "orpo"}, "adapter": EMBEDDINGS}, ["ddp", "fsdp"]),
+    "dpo": ("qwen3_5_moe", {"objective": {"type": "dpo"}, "adapter": {"train_modules": ["lm_head"]}}, ["zero2"]),
 }
+MATRIX = [
+    pytest.param(case, strategy, marks=[] if strategy in quick else [pytest.mark.slow])
+    for case, (_, _, quick) in CASES.items()
+    for strategy in STRATEGIES
+]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +40,7 @@ def one_rank(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("case", "strategy"), [(case, s) for case, (_, _, names) in CASES.items() for s in names])
+@pytest.mark.parametrize(("case", "strategy"), MATRIX)
 def test_two_ranks_train_as_one_does_also_on_a_step_with_one_example(one_rank, case, strategy):
     recipe, reference = one_rank(case)
     execution = [f"execution.strategy={strategy}", "execution.micro_batch_tokens=64", "execution.recompute=true"]
