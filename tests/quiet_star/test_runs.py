@@ -37,7 +37,7 @@ CASES = {
         },
     ),
 }
-QUICK = [("dora", "ddp"), ("dora", "zero3"), ("full", "fsdp")]
+QUICK = [("dora", "zero3"), ("full", "fsdp")]
 FIGURES = ["base_loss", "thought_loss", "next_token_thought_loss", "reward", "mixing_weight", "policy_loss"]
 
 
