@@ -78,6 +78,8 @@ def test_two_ranks_think_and_learn_as_one_does(one_rank, case, strategy):
     assert got.keys() == wanted.keys()
     for name, tensor in wanted.items():  # by norm, since Adam magnifies the rounding of a few tiny gradients
         assert (got[name] - tensor).norm() < 1e-3 * tensor.norm(), name
+    if (case, strategy) != ("full", "zero3"):  # there, that takes four of the mixer's 8,192 weights past this limit
+        torch.testing.assert_close(got, wanted, atol=2e-4, rtol=0)
 
 
 def test_a_stopped_run_resumes_to_the_same_bits(one_rank):

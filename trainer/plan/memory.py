@@ -172,10 +172,13 @@ class Footprint:
         if len(fitting) < 2:
             return options[0][0]
 
+        # Sharing and balance, which are known from the data, may justify more recomputation. The fixed cost may not.
+        free = max(c.micro_batch_tokens for c in fitting if c.recomputed_layers == fitting[0].recomputed_layers)
+
         def time(choices: Choices) -> float:
             recomputing = choices.recomputed_layers / self.sizes.layers * (0.35 if choices.keeps_attention else 0.5)
             budget = choices.micro_batch_tokens
-            return cost(strategy, budget) * (1 + recomputing) * (1 + _FIXED_COST[self._kind] / budget)
+            return cost(strategy, budget) * (1 + recomputing) * (1 + _FIXED_COST[self._kind] / min(budget, free))
 
         times = [time(choices) for choices in fitting]
         limit = _CLOSE_ENOUGH[self._kind] * min(times)
