@@ -37,7 +37,7 @@ test-slow: .venv/.dev ## Run the tests that start many launchers or the real mod
 
 test-cluster: .venv/.dev ## Test the jobs on a Kubernetes control plane, a Slurm and an S3 server, all on loopback
 	@scripts/cluster-tools.sh
-	$(BIN)/pytest -n 2 --dist loadfile tests/cluster $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile tests/cluster/live $(ARGS)
 
 test-image: .venv/.dev ## Build the image with buildah on a stand-in base, and run every recipe's smoke run in it
 	$(BIN)/pytest tests/image $(ARGS)

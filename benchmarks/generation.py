@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import MODEL, files_or_shared, hardware
 from trainer.data.chat.template import choose
-from trainer.data.formats.messages import to_messages, to_tools
+from trainer.data.formats.messages import to_messages
+from trainer.data.formats.tools import to_tools
 from trainer.engine.allocator import keep_freed_memory
 from trainer.generation.generate import Decoding, Request, generate
 

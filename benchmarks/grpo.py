@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.common import MODEL, TRAINER, Finished, files_or_shared, hardware, run
-from trainer.generation.noise import NOISE
+from trainer.rewards.noise import NOISE
 from trainer.run.metrics import read_metrics
 
 SAMPLES, LEARNING_RATE = 8, 1e-6

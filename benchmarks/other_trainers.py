@@ -17,13 +17,13 @@ from benchmarks.other_cases import CASES, GSM8K, SFT, dataset, write_config, wri
 from benchmarks.steps import shortened
 from trainer.batching.schedule import Schedule
 from trainer.console import quietly
-from trainer.model.miniature import miniature_folder
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
+from trainer.model.miniature.build import miniature_folder
 from trainer.recipe.load import load_recipe
 from trainer.recipe.schema import Model
 from trainer.run.directory import on_ranks
 from trainer.run.metrics import read_metrics
-from trainer.workflows.check import with_examples_per_step
+from trainer.workflows.preflight.check import with_examples_per_step
 from trainer.workflows.prepare import prepare
 
 SIDE = str(Path(__file__).with_name("other_side.py"))

@@ -17,7 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.common import MODEL
 from benchmarks.grpo import LEARNING_RATE, SAMPLES
 from benchmarks.peer_steps import Clock
-from trainer.generation.noise import noise
+from trainer.rewards.noise import noise
 
 PAGE_TOKENS = 32  # small pages let generate_batch share most of a prompt
 

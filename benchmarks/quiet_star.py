@@ -20,12 +20,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from benchmarks.common import hardware
 from trainer.data.examples import Tokens
 from trainer.evaluation.held_out import find_held_out
-from trainer.evaluation.models import Models
+from trainer.inference.models import Models
+from trainer.inference.result import Result
+from trainer.inference.thinking import Thinking
 from trainer.model import adapters
-from trainer.model.result import Result
 from trainer.model.scorer import Batch, Scorer
 from trainer.objectives.quiet_star.objective import POLICY_TEMPERATURE, QuietStar, advantages_of
-from trainer.objectives.quiet_star.thinking import Thinking
 from trainer.objectives.quiet_star.thought_parts import Vocabulary
 from trainer.objectives.quiet_star.thought_sampling import folded, pass_keys, prefix_keys
 from trainer.objectives.quiet_star.thoughts import Thinker

@@ -18,10 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.data.examples import Tokens
-from trainer.model import adapters, experts, fused, load
+from trainer.model import adapters, experts
 from trainer.model.attention.latent import expand_kv
+from trainer.model.kernels import fused
+from trainer.model.loading import load
+from trainer.model.loading.source import find_architecture
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.source import find_architecture
 from trainer.recipe.load import load_recipe
 
 META = torch.device("meta")

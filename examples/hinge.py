@@ -20,7 +20,7 @@ class HingeSettings(ObjectiveSettings):
 
 @register_objective("hinge", settings=HingeSettings, example="pair")
 class Hinge(Objective):
-    """Raises the chosen answer's mean log-probability until it leads the rejected one's by `margin`."""
+    """Raises the chosen answer's mean log-probability until it is_main the rejected one's by `margin`."""
 
     def __init__(self, settings):
         super().__init__(settings)

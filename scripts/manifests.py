@@ -1,4 +1,4 @@
-"""Write the manifests under k8s/ (`make manifests`). tests/kube/test_render.py keeps them equal to the renderer's."""
+"""Write the manifests under k8s/ (`make manifests`). A test keeps them equal to the renderer's."""
 
 from pathlib import Path
 

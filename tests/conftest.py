@@ -93,7 +93,7 @@ def shared():
 @pytest.fixture(scope="session")
 def smol():
     """The quickstart's real model, in the Hub's cache."""
-    fetch = f"from trainer.model.source import *; find_model(Model(name={SMOL!r})).fetch_weights(0)"
+    fetch = f"from trainer.model.loading.source import *; find_model(Model(name={SMOL!r})).fetch_weights(0)"
     environment = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
     for attempt in (os.environ, environment):
         fetched = subprocess.run([sys.executable, "-c", fetch], env=attempt, capture_output=True, text=True)

@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import RetryableError, StoppedError, TrainerError, UnfitError
-from trainer.released import finder
 
 if TYPE_CHECKING:
     from trainer.api import Run, check, estimate, open_run, train
@@ -22,11 +21,11 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-finder.install()
-
 
 def __getattr__(name: str) -> Any:
-    return getattr(import_module("trainer.api"), name) if name in __all__ else finder.attribute(__name__, name)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("trainer.api"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The Python API, which `import trainer` exposes. docs/python.md shows its use.
+"""The Python API, which `import trainer` exposes. docs/guides/python.md shows its use.
 
 Like the commands, it is a thin front over the workflows, and imports them only when it is called.
 """
@@ -15,11 +15,11 @@ from trainer import console, environment
 from trainer.errors import TrainerError, UnfitError
 
 if TYPE_CHECKING:
-    from trainer.model.result import Result
+    from trainer.inference.result import Result
     from trainer.plan.forecast import Plan
     from trainer.run.evaluation import Evaluation
     from trainer.run.manifest import Manifest
-    from trainer.workflows.check import Check
+    from trainer.workflows.preflight.check import Check
 
 Overrides = Mapping[str, Any] | None
 """Recipe keys and their values, like {"training.max_steps": 2}. data.train and data.eval also take rows, and
@@ -197,7 +197,7 @@ def check(recipe: Location, overrides: Overrides = None, *, smoke: bool = False)
     Raises UnfitError where `train` would. If rows are the cause, its `problems` lists them.
     """
     from trainer.plan.machine import this_machine
-    from trainer.workflows import check
+    from trainer.workflows.preflight import check
     from trainer.workflows.recipes import runnable_recipe
 
     with environment.changed(environment.CPU_ONLY if smoke else {}):

@@ -1,4 +1,4 @@
-"""Everything that a plug-in imports. docs/plugins.md shows its use."""
+"""Everything that a plug-in imports. docs/guides/plugins.md shows its use."""
 
 import inspect
 from collections.abc import Callable

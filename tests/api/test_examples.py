@@ -1,4 +1,4 @@
-"""The files in examples/ and the code in docs/plugins.md run as they are written."""
+"""The files in examples/ and the code in docs/guides/plugins.md run as they are written."""
 
 import re
 import runpy
@@ -40,7 +40,7 @@ def test_from_rows(monkeypatch, capsys):
 
 
 def test_the_manuals_plugins():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "plugins.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "guides" / "plugins.md").read_text(), re.DOTALL)
     Path("manual.py").write_text("\n".join(blocks))
     trainer("train", tiny_recipe(objective={"type": "focal", "gamma": 0}), "plugins=manual.py").ok()
 

@@ -14,7 +14,7 @@ from tests.support.oracle import corpus_of, plain_model
 from tests.support.processes import ROOT, trainer
 from tests.support.runs import assert_same_training, checkpoints, column, manifest, pairs, tiny_recipe
 from trainer.errors import UnfitError
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.objectives import objective_for
 from trainer.recipe.objectives import PluginSettings
 from trainer.storage.files import file_digest

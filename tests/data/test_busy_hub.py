@@ -8,7 +8,7 @@ from tests.support.busy_hub import busy_for, impatiently, serving_through_xet
 from tests.support.commands import command
 from tests.support.dataset_hub import found, hub_and_client
 from trainer.errors import RetryableError
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.recipe.schema import Model
 
 ROW = '{"text": "a"}'

@@ -14,7 +14,7 @@ from tests.support.runs import chat, chats, write_jsonl
 from trainer.data import prepare, streams
 from trainer.data.chat.encode import Encoder
 from trainer.errors import UnfitError
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.recipe.schema import Model
 
 

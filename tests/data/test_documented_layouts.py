@@ -9,7 +9,7 @@ from trainer.data.formats.prompts import to_prompt
 from trainer.data.read.strict_json import MAX_DEPTH, MAX_ROW_CHARACTERS
 from trainer.recipe.load import load_recipe
 
-PAGE = (ROOT / "docs" / "data.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "guides" / "data.md").read_text(encoding="utf-8")
 EXAMPLES = {title: rest for title, *rest in re.findall(r"### (.+)\n\n```(json|csv)\n((?s:.*?))```", PAGE)}
 
 CALL = '<tool_call>\n{"name": "forecast", "arguments": {"city": "Lima"}}\n</tool_call>'

@@ -11,7 +11,7 @@ from tests.support.commands import command
 from tests.support.dataset_hub import TOKEN, found, hub_and_client
 from tests.support.runs import chat
 from trainer.errors import UnfitError
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.recipe.schema import Model
 
 ROW = '{"question": "Permittivity?", "answer": 8.854e-12}'

@@ -9,7 +9,7 @@ from tests.support.runs import chat, phrase, tiny_recipe
 from trainer.batching.partition import Partitioning, partition
 from trainer.data.cases import prompt_case
 from trainer.errors import UnfitError
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.recipe.load import load_recipe
 
 GRPO = {"type": "grpo", "rewards": "length", "max_new_tokens": 10}

@@ -11,7 +11,7 @@ from tests.support.learners import resized
 from tests.support.oracle import corpus_of, plain_model, sft_loss
 from tests.support.processes import trainer
 from tests.support.runs import column, manifest, metrics, tiny_recipe
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.recipe.load import load_recipe
 
 

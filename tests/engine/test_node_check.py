@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.processes import Process, free_port
 from tests.support.starts import checking_nodes
-from trainer.engine.node_check import Card, doubts
+from trainer.engine.distributed.node_check import Card, doubts
 from trainer.launch.node import interface_towards
 
 

@@ -8,13 +8,13 @@ import torch
 import transformers
 
 import trainer as api
-from tests.reliability.test_resume import stop_in
+from tests.run.test_resume import stop_in
 from tests.support.learners import CPU, learner_for
 from tests.support.oracle import assert_reloads_with_trained_loss
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_adapter, assert_same_training, checkpoints, column, manifest, tiny_recipe
 from trainer.batching.schedule import Schedule
-from trainer.engine.learning_rate import learning_rate_factor
+from trainer.engine.optim.learning_rate import learning_rate_factor
 from trainer.engine.strategies.ddp import Ddp
 from trainer.engine.watchdog import Watchdog
 from trainer.errors import AgreedError
@@ -59,7 +59,7 @@ def test_updates_are_the_librarys_own_with_adamw_for_embeddings_and_norms(name):
 
 
 def test_muon_orthogonalizes_each_expert_apart():
-    from trainer.engine.optimizers import Muon
+    from trainer.engine.optim.optimizers import Muon
 
     rule, gradient = Muon(Training(), CPU), torch.randn(2, 8, 4) * torch.tensor([1.0, 1e-3])[:, None, None]
     rule.update(stack := torch.zeros(2, 8, 4), gradient, rule.new_state(stack.shape), 0.1, 1)
@@ -96,7 +96,7 @@ def test_zero_is_refused_and_never_chosen(optimizer):
 def test_the_plan_counts_each_optimizers_state_and_shards_it_with_fsdp():
     from trainer.plan.gpus import parse_gpus
     from trainer.plan.memory import Footprint
-    from trainer.workflows.check import find_model, inspect_model
+    from trainer.workflows.preflight.check import find_model, inspect_model
 
     recipe, (machine, _) = load_recipe(tiny_recipe(adapter={"type": "none"})), parse_gpus("8xH100")
     sizes = inspect_model(recipe, find_model(recipe.model), machine)

@@ -13,8 +13,8 @@ from tests.support.oracle import answer_log_probabilities, corpus_of, plain_mode
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, chats, column, manifest, pairs, tiny_recipe
 from trainer.data.examples import Tokens, Undesirable
-from trainer.model.miniature import miniature_folder, twin_of
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
+from trainer.model.miniature.build import miniature_folder, twin_of
 from trainer.recipe.load import load_recipe
 from trainer.recipe.schema import Model
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainer.engine.zero_config import engine_config, users_config
+from trainer.engine.strategies.zero_config import engine_config, users_config
 from trainer.errors import UnfitError
 from trainer.recipe.schema import Execution
 

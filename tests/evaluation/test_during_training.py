@@ -10,9 +10,9 @@ from tests.support.model_hub import stopping_at
 from tests.support.processes import trainer
 from tests.support.runs import chat, chats, checkpoints, column, manifest, metrics, pairs, tiny_recipe, write_jsonl
 from trainer.data.cases import Case
-from trainer.generation import metrics as task_metrics
-from trainer.model.saving import stored_weights
+from trainer.export.saving import stored_weights
 from trainer.recipe.load import load_recipe
+from trainer.rewards import judge as task_metrics
 from trainer.run.best import Criterion
 
 FUNCTIONS = '''

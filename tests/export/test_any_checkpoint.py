@@ -13,7 +13,7 @@ from trainer.errors import TrainerError
 from trainer.export import changes
 from trainer.workflows.results import open_result
 
-FORMAT_1 = Path(__file__).parents[1] / "reliability" / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "run" / "format-1"
 IDS = torch.arange(30, 70)[None]
 EVERY_STEP = {"eval_every": 1, "save_every": 1, "keep": None}
 

@@ -8,7 +8,7 @@ from tests.support.finished import copy_of, taught_run
 from tests.support.processes import trainer
 from trainer.data.chat.template import named_template
 from trainer.export.modelfile import modelfile
-from trainer.model.result import Result
+from trainer.inference.result import Result
 
 # Takes the real one's arguments, and writes down what it was given.
 STAND_IN = """

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.finished import base_of, copy_of, plain_run, plainly_loaded, taught_run
 from tests.support.processes import trainer
 from tests.support.runs import column, tiny_recipe
-from trainer.model.miniature import miniature_folder
+from trainer.model.miniature.build import miniature_folder
 
 IDS = torch.arange(30, 70)[None]
 UNLOADED = "mtp.layers.0.eh_proj.weight"

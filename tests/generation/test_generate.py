@@ -9,7 +9,7 @@ from trainer.families import FAMILIES
 from trainer.generation.cache import can_join
 from trainer.generation.draws import folded, key_of
 from trainer.generation.generate import Decoding, Request, generate
-from trainer.model.miniature import miniature_folder
+from trainer.model.miniature.build import miniature_folder
 from trainer.model.scorer import Scorer
 
 PROMPTS = [[*range(20, 50), *own] for own in ([7], [300, 301, 302, 303, 304], [90, 91, 92])]

@@ -8,10 +8,10 @@ import torch
 from tests.support.architectures import miniature, real_config
 from tests.support.learners import gradients_of, learner_for, random_forest, recomputing, step_of, twin_of
 from tests.support.oracle import sft_loss
-from trainer.model import special_kernels
 from trainer.model.attention.kernels import Segments, sdpa
 from trainer.model.attention.modified import Modified, flex, tiled
 from trainer.model.attention.selection import Heads
+from trainer.model.kernels import special as special_kernels
 from trainer.model.recurrent import delta_rule
 
 pytestmark = pytest.mark.gpu

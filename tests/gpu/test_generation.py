@@ -9,7 +9,7 @@ from tests.support.finished import plainly_loaded
 from tests.support.processes import trainer
 from tests.support.runs import chats, column, manifest, metrics, tiny_recipe, write_jsonl
 from trainer.generation.generate import Decoding, Request, generate
-from trainer.model.miniature import miniature_folder
+from trainer.model.miniature.build import miniature_folder
 
 pytestmark = pytest.mark.gpu
 

@@ -16,12 +16,12 @@ from tests.support.learners import (
 )
 from tests.support.oracle import sft_loss
 from trainer.families import FAMILIES
-from trainer.model import fused
 from trainer.model.attention import selection
 from trainer.model.attention.kernels import KERNELS
-from trainer.model.fused_forms import use_fused_forms
+from trainer.model.kernels import fused
+from trainer.model.kernels.fused_forms import use_fused_forms
+from trainer.model.loading.source import find_model
 from trainer.model.scorer import Batch
-from trainer.model.source import find_model
 from trainer.recipe.schema import Model
 
 pytestmark = pytest.mark.gpu
@@ -105,7 +105,7 @@ def test_fused_lora_and_routing(device, record_property):
 
 
 def test_offloading_and_tiles_change_no_gradient_even_with_dropout(device, monkeypatch):
-    monkeypatch.setattr("trainer.model.offload._CHUNK_BYTES", 4096)
+    monkeypatch.setattr("trainer.model.activations.offload._CHUNK_BYTES", 4096)
     folder = resized("glm4_moe_lite", "model", num_hidden_layers=6, mlp_layer_types=None)
 
     def gradients(layers, **way):

@@ -3,8 +3,8 @@ import time
 import pytest
 import torch
 
-from trainer.engine.node_check import check_nodes, doubts
-from trainer.engine.world import World
+from trainer.engine.distributed.node_check import check_nodes, doubts
+from trainer.engine.distributed.world import World
 
 pytestmark = pytest.mark.gpu
 

@@ -68,7 +68,7 @@ def test_the_gpu_libraries_load(container):
     script = """
 import ctypes, torch, trackio, wandb
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-from trainer.model.kernels import _flash_function
+from trainer.model.attention.kernels import _flash_function
 ctypes.CDLL("libibverbs.so.1"), ctypes.CDLL("libmlx5.so.1")
 print(torch.version.cuda, torch.distributed.is_nccl_available(), _flash_function().__module__)
 """

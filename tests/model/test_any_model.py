@@ -14,8 +14,8 @@ from tests.support.oracle import assert_reloads_with_trained_loss, plain_model, 
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, column, manifest, tiny_recipe
 from trainer.errors import UnfitError
-from trainer.model import load
-from trainer.model.source import find_model
+from trainer.model.loading import load
+from trainer.model.loading.source import find_model
 from trainer.recipe.schema import Model
 
 IDS = torch.arange(5, 45)[None]

@@ -1,6 +1,6 @@
 """Each architecture on a forest against plain transformers and PEFT, one example at a time, token by token.
 
-docs/models.md's table is what these tests show. TRAINER_WRITE_DOCS=1 writes it.
+docs/reference/models.md's table is what these tests show. TRAINER_WRITE_DOCS=1 writes it.
 """
 
 import os
@@ -26,13 +26,13 @@ from trainer.errors import UnfitError
 from trainer.model.adapters.inject import switch_off_own_dropout
 from trainer.model.adapters.targets import resolve_targets
 from trainer.model.capabilities import capabilities_of
-from trainer.model.load import empty_model
+from trainer.model.loading.load import empty_model
+from trainer.model.loading.source import find_model
 from trainer.model.scorer import Batch
-from trainer.model.source import find_model
 from trainer.recipe import schema
 
 QUICK = ["Llama 4", "Qwen3.5", "Gemma 2", "gpt-oss", "Nemotron-H"]
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "models.md"
 WORDS = {"chunks": "chunked attention", "sinks": "sinks", "softcap": "capped attention"}
 
 

@@ -5,9 +5,10 @@ import torch
 
 from tests.support.learners import CPU, assert_same_gradients, learner_for, random_forest, step_of
 from trainer.families import FAMILIES
-from trainer.model import experts, fused
+from trainer.model import experts
 from trainer.model.adapters import lora
-from trainer.model.fused_forms import use_fused_forms
+from trainer.model.kernels import fused
+from trainer.model.kernels.fused_forms import use_fused_forms
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -21,18 +21,18 @@ from tests.support.learners import (
 )
 from tests.support.oracle import sft_loss
 from trainer.data.examples import Tokens
-from trainer.model import dropout, offload
+from trainer.model.activations import dropout, offload
 from trainer.model.attention import kernels
 from trainer.model.scorer import Batch
-from trainer.recipe import schema
+from trainer.recipe.objectives import Dpo, Orpo
 
 CASES = {
     "experts": ("glm4_moe_lite", None, {"targets": ["attention", "mlp", "experts"], "dropout": 0.2}),
     "a norm after the MLP": ("gemma3", None, {"dropout": 0.2}),
     "full weights": ("glm4_moe_lite", None, {"type": "none"}),
     "dora on the MLP alone": ("mistral", None, {"type": "dora", "targets": ["mlp"], "dropout": 0.2}),
-    "nf4 pairs": ("llama", schema.Orpo(type="orpo"), {"nf4": True, "dropout": 0.2}),
-    "hybrid pairs": ("qwen3_5_moe", schema.Dpo(type="dpo"), {"targets": ["mlp", "experts"], "dropout": 0.2}),
+    "nf4 pairs": ("llama", Orpo(type="orpo"), {"nf4": True, "dropout": 0.2}),
+    "hybrid pairs": ("qwen3_5_moe", Dpo(type="dpo"), {"targets": ["mlp", "experts"], "dropout": 0.2}),
 }
 
 

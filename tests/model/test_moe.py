@@ -14,9 +14,10 @@ from tests.support.learners import (
     twin_of,
 )
 from tests.support.oracle import sft_loss
-from trainer.model import load, measure
+from trainer.model import measure
+from trainer.model.loading import load
+from trainer.model.loading.source import find_model
 from trainer.model.scorer import Batch
-from trainer.model.source import find_model
 from trainer.plan.memory import NF4_BYTES
 from trainer.recipe.schema import Model
 

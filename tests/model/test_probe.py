@@ -16,13 +16,14 @@ from trainer.data.examples import Tokens
 from trainer.engine.learner import Learner
 from trainer.errors import UnfitError
 from trainer.families import FAMILIES
-from trainer.model import capabilities, load, probe
+from trainer.model import capabilities, probe
 from trainer.model.adapters.targets import ending_in, resolve_targets, short_name
 from trainer.model.assembly import assemble
 from trainer.model.attention import forest
+from trainer.model.loading import load
+from trainer.model.loading.source import find_model
 from trainer.model.recurrent import delta_rule
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.source import find_model
 from trainer.objectives import attached_objective
 from trainer.recipe import schema
 

@@ -14,7 +14,7 @@ from tests.support.learners import (
 )
 from tests.support.oracle import sft_loss
 from trainer.generation.setup import generating
-from trainer.model import products
+from trainer.model.kernels import products
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")

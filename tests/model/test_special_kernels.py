@@ -8,10 +8,10 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from tests.support.learners import CPU
-from trainer.model import special_kernels
 from trainer.model.attention import modified
 from trainer.model.attention.kernels import Segments, sdpa
 from trainer.model.attention.selection import Heads
+from trainer.model.kernels import special as special_kernels
 from trainer.model.recurrent import delta_rule
 
 LENGTHS = [300, 37, 1, 170], [300, 317, 90, 170]

@@ -13,7 +13,7 @@ from tests.support.finished import base_of, copy_of, edit_json, plain_run, plain
 from tests.support.model_hub import stopping_at
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, chat, chats, column, manifest, pairs, tiny_recipe
-from trainer.model.miniature import miniature_folder
+from trainer.model.miniature.build import miniature_folder
 from trainer.model.patches import import_bitsandbytes_offline
 
 ONE_STEP = {"max_steps": 1}

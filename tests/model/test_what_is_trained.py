@@ -14,9 +14,10 @@ from tests.support.oracle import assert_reloads_with_trained_loss, corpus_of, sf
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, column, manifest, tiny_recipe
 from trainer.errors import UnfitError
-from trainer.model import adapters, load
-from trainer.model.int8 import load_int8
-from trainer.model.source import find_model
+from trainer.model import adapters
+from trainer.model.loading import load
+from trainer.model.loading.int8 import load_int8
+from trainer.model.loading.source import find_model
 from trainer.recipe.load import load_recipe
 from trainer.recipe.schema import Adapter, Model
 

@@ -15,10 +15,11 @@ from tests.support.learners import (
     twin_of,
 )
 from tests.support.oracle import plain_model
-from trainer.model import divergence, load
+from trainer.model import divergence
 from trainer.model.capabilities import Capabilities
+from trainer.model.loading import load
+from trainer.model.loading.source import find_model
 from trainer.model.scorer import Scorer
-from trainer.model.source import find_model
 from trainer.recipe.objectives import Distill
 from trainer.recipe.schema import Model
 

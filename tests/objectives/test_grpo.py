@@ -9,11 +9,11 @@ from tests.support.learners import assert_same_gradients, gradients_of, learner_
 from tests.support.oracle import answer_log_probabilities
 from trainer.batching.partition import Partitioning
 from trainer.engine.batches import Batcher
-from trainer.engine.on_policy import rewarded_group, sequence_of
 from trainer.generation.generate import Decoding, Reply, Request, generate
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.recipe.objectives import Grpo
 from trainer.recipe.schema import Model
+from trainer.rollout.on_policy import rewarded_group, sequence_of
 
 PROMPTS = ["What is the weather in Lima today?", "What is the weather?", "Set a timer.", "How much is that in euros?"]
 REWARDS = [[1.0, 0.0, 0.25, 0.0], [0.1, 0.1, 0.1, 0.1], [None, 2.0, -1.0, 0.5], [None, None, 3.0, None]]

@@ -8,8 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tests.support.learners import assert_same_gradients, gradients_of, learner_for, random_pairs, step_of, twin_of
 from tests.support.oracle import answer_log_probabilities
 from trainer.batching.forest import lay_out
-from trainer.model.source import find_model
-from trainer.recipe.schema import Dpo, Model, Orpo
+from trainer.model.loading.source import find_model
+from trainer.recipe.objectives import Dpo, Orpo
+from trainer.recipe.schema import Model
 
 SETTINGS = {"output_dir": "trl", "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
 PAIRS = random_pairs(0)

@@ -6,12 +6,12 @@ import pytest
 from tests.support.allocations import bytes_in_use
 from tests.support.learners import choices, holding, learner_for, recomputing, resized
 from trainer.data.examples import Tokens
+from trainer.model.loading.source import find_model
 from trainer.model.scorer import Batch
-from trainer.model.source import find_model
 from trainer.plan.machine import Machine
 from trainer.plan.memory import Choices, Footprint
 from trainer.recipe.load import load_recipe
-from trainer.workflows.check import inspect_model
+from trainer.workflows.preflight.check import inspect_model
 
 LAPTOP = Machine(processor="", cores=2, memory=2**34)
 MID = {"hidden_size": 256, "num_hidden_layers": 6, "vocab_size": 4096}

@@ -8,12 +8,12 @@ import pytest
 from tests.support.processes import trainer
 from tests.support.runs import column, manifest, tiny_recipe
 from trainer.errors import UnfitError
-from trainer.model.source import find_architecture
+from trainer.model.loading.source import find_architecture
 from trainer.plan.forecast import Load, make_plan
 from trainer.plan.gpus import parse_gpus, peak_operations
 from trainer.plan.memory import Footprint
 from trainer.recipe.load import load_recipe
-from trainer.workflows.check import inspect_model
+from trainer.workflows.preflight.check import inspect_model
 
 
 def plan(*words):

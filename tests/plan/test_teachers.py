@@ -8,8 +8,8 @@ import pytest
 from tests.support.commands import command
 from tests.support.learners import resized
 from tests.support.runs import tiny_recipe
+from trainer.cluster.kubernetes.payload import pack
 from trainer.errors import UnfitError
-from trainer.kube.payload import pack
 from trainer.recipe.load import load_recipe
 
 TAUGHT = ["objective.type=distill", "objective.on_policy=false"]

@@ -9,10 +9,10 @@ from trl.chat_template_utils import qwen3_template
 
 from trainer.data.cases import Case
 from trainer.errors import TrainerError
-from trainer.generation import metrics
-from trainer.generation.metrics import Completion, Judge
 from trainer.generation.replies import CallSyntax
 from trainer.recipe.rewards import KEY, Rewards, weighted
+from trainer.rewards import judge as metrics
+from trainer.rewards.judge import Completion, Judge
 
 FUNCTIONS = """
 import asyncio, json, os, pathlib, random, re, subprocess

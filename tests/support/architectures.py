@@ -7,10 +7,10 @@ from functools import cache
 import torch
 from transformers import AutoConfig
 
-from trainer.model import load
-from trainer.model.miniature import miniature_folder
+from trainer.model.loading import load
+from trainer.model.loading.source import find_model
+from trainer.model.miniature.build import miniature_folder
 from trainer.model.probe import enliven, miniature_config
-from trainer.model.source import find_model
 from trainer.recipe.schema import Model
 from trainer.storage.files import cache_folder
 
@@ -26,7 +26,7 @@ _GEMMA4 = {"final_logit_softcapping": 30.0, "use_bidirectional_attention": "visi
 _GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 _WIDE_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
 
-# By the name in docs/models.md: the model type, and the settings that are not its config's defaults.
+# By the name in docs/reference/models.md: the model type, and the settings that are not its config's defaults.
 ARCHITECTURES = {
     "Llama 2 and 3, SmolLM2": ("llama", {"num_key_value_heads": 8}),
     "Llama 4": ("llama4_text", {"interleave_moe_layer_step": 2}),

@@ -15,7 +15,7 @@ from trainer.data.read import strict_json
 from trainer.data.read.readers import ReadOptions, read_rows
 from trainer.data.summary import Summary, headline, objection, summarize
 from trainer.errors import RowError
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.recipe.load import load_recipe
 from trainer.recipe.schema import Data, Model
 

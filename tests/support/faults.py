@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from tests.support.processes import command_line
-from trainer.engine import final, loop, state
-from trainer.model import saving
+from trainer.engine import loop
+from trainer.engine.checkpoint import final, state
+from trainer.export import saving
 from trainer.plan import machine
 
 

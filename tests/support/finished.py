@@ -120,8 +120,7 @@ def typing(text, *words):
 
 def printing_peak_memory(*words):
     """A target for `trainer` that prints by how many bytes its resident memory grew at the most. Linux only."""
-    import trainer.inference.merge  # noqa: F401
-
+    import trainer.export.merge  # noqa: F401
     from tests.support.processes import command_line
 
     def peak():

@@ -11,11 +11,12 @@ from tests.support.oracle import plain_model, round_through_int8, round_through_
 from trainer.data.examples import Tokens
 from trainer.engine.activations import enable_gradient_checkpointing, hold_activations
 from trainer.engine.learner import Learner
-from trainer.model import adapters, load
+from trainer.model import adapters
 from trainer.model.attention.kernels import sdpa
-from trainer.model.int8 import load_int8
+from trainer.model.loading import load
+from trainer.model.loading.int8 import load_int8
+from trainer.model.loading.source import find_model
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.source import find_model
 from trainer.objectives import objective_for
 from trainer.plan.memory import Choices
 from trainer.recipe import schema
@@ -26,7 +27,7 @@ CPU = torch.device("cpu")
 def learner_for(name, objective=None, device=CPU, dtype=torch.float32, kernel=sdpa, nf4=False, int8=False, **adapter):
     source, adapter = find_model(schema.Model(name=name)), schema.Adapter(rank=8, **adapter)
     if nf4:
-        from trainer.model.quantize import load_quantized
+        from trainer.model.loading.quantize import load_quantized
 
         model = load_quantized(source, dtype, adapter, device)
     elif int8:

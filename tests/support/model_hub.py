@@ -186,7 +186,7 @@ def with_hub(*words):
 
 def impatient(*words):
     """The same, with waits that suit a test."""
-    from trainer.publishing import publish
+    from trainer.sync import publish
 
     publish.CHECK_SECONDS = publish.FINISH_SECONDS = publish.STOP_SECONDS = 0.5
     publish.SLOWEST_BYTES = 2**40
@@ -197,8 +197,9 @@ def stopping_at(step, *words):
     """The same, and the process gets SIGTERM once it has logged this step."""
     import signal
 
-    from trainer.publishing import publish, trackers
+    from trainer.report import trackers
     from trainer.run import metrics
+    from trainer.sync import publish
 
     publish.STOP_SECONDS = trackers.STOP_SECONDS = 120  # the machine may be busy
     append = metrics.append
@@ -220,7 +221,7 @@ def assert_nowhere(secret, *results):
 
 def giving_up_on_wandb(*words):
     """Waits at the end until its client has logged a refused connection, and then hardly at all."""
-    from trainer.publishing import trackers
+    from trainer.report import trackers
 
     finish, trackers.FINISH_SECONDS = trackers.Trackers.finish, 0.5
 

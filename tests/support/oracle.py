@@ -10,10 +10,10 @@ import transformers
 
 from tests.support.runs import column, manifest
 from trainer.data.corpus import open_corpus
+from trainer.model.loading.source import find_model
 from trainer.model.patches import import_bitsandbytes_offline
-from trainer.model.source import find_model
 from trainer.recipe.load import load_recipe
-from trainer.workflows.check import Pins, prepare_data
+from trainer.workflows.preflight.check import Pins, prepare_data
 
 import_bitsandbytes_offline()
 

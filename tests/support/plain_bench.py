@@ -8,9 +8,9 @@ from statistics import median
 import torch
 from peft import LoraConfig, get_peft_model
 
-from trainer.model import load
 from trainer.model.adapters.targets import resolve_targets
-from trainer.model.source import find_model
+from trainer.model.loading import load
+from trainer.model.loading.source import find_model
 from trainer.recipe.load import load_recipe
 from trainer.workflows.bench import bench_recipe
 

@@ -7,7 +7,7 @@ from trainer.model.patches import import_bitsandbytes_offline
 
 import_bitsandbytes_offline()
 for _module in (
-    *("trainer.cli.main", "trainer.workflows.train", "trainer.engine.loop", "trainer.model.quantize"),
+    *("trainer.cli.main", "trainer.workflows.train", "trainer.engine.loop", "trainer.model.loading.quantize"),
     *("trainer.engine.strategies.zero", "trainer.engine.strategies.fsdp", "torch._dynamo", "torch.optim.adamw"),
     *(
         f"transformers.models.{name}.modeling_{name}"
@@ -19,7 +19,7 @@ for _module in (
         "trainer.workflows.chat",
         "trainer.export.merge",
         "trainer.report.page",
-        "trainer.objectives.quiet_star.thinking",
+        "trainer.inference.thinking",
     ),
 ):
     importlib.import_module(_module)

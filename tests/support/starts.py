@@ -11,11 +11,11 @@ import torch
 
 from tests.support import faults
 from tests.support.processes import command_line
-from trainer.engine import node_check, rendezvous
-from trainer.engine.world import World
-from trainer.publishing import mirror
+from trainer.engine.distributed import node_check, rendezvous
+from trainer.engine.distributed.world import World
 from trainer.run import deaths, metrics
 from trainer.storage import buckets
+from trainer.sync import bucket as mirror
 from trainer.workflows import attempt, train
 
 

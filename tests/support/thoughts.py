@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from tests.support.oracle import plain_model
 from trainer.data.examples import Tokens
 from trainer.model import adapters
+from trainer.model.loading.source import find_model
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.source import find_model
 from trainer.objectives import objective_for
 from trainer.objectives.quiet_star.thought_layout import grow
 from trainer.objectives.quiet_star.thought_parts import stored_name

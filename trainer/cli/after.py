@@ -131,7 +131,7 @@ def chat(
 
     KEY=VALUE sets keys under model, like model.quantization=nf4.
     """
-    from trainer.generation.tools import read_tools
+    from trainer.inference.tools import read_tools
     from trainer.workflows.results import open_result
 
     if prompt is not None and not prompt.strip():

@@ -34,7 +34,7 @@ def run_check(words: tuple[str, ...], config: str | None, smoke: bool, as_json: 
         recipe = load(words, config, smoke)
         from trainer.data.summary import headline, listed, verdict
         from trainer.plan.machine import this_machine
-        from trainer.workflows.check import check
+        from trainer.workflows.preflight.check import check
 
         with redirect_stdout(sys.stderr):
             found = check(recipe, machine := this_machine())

@@ -16,8 +16,8 @@ from trainer.console import say, warn
 from trainer.errors import TrainerError
 
 if TYPE_CHECKING:
-    from trainer.kube.client import Cluster
-    from trainer.kube.job import Job
+    from trainer.cluster.kubernetes.client import Cluster
+    from trainer.cluster.kubernetes.job import Job
 
 DEFAULT_IMAGE = f"recipe-trainer:{__version__}"
 
@@ -68,9 +68,9 @@ _named_job = _all_of(click.argument("name"), _namespace_option, _context_option)
 
 
 def _job(recipe: str, overrides: tuple[str, ...], pool: str, name: str | None, gpus: int | None, **rest: Any) -> "Job":
-    from trainer.kube.job import Job, default_name
-    from trainer.kube.payload import pack
-    from trainer.kube.pool import load_pool
+    from trainer.cluster.kubernetes.job import Job, default_name
+    from trainer.cluster.kubernetes.payload import pack
+    from trainer.cluster.kubernetes.pool import load_pool
 
     profile = load_pool(pool)
     payload = pack(recipe, overrides, rest["smoke"], profile.volume_mounts)
@@ -79,7 +79,7 @@ def _job(recipe: str, overrides: tuple[str, ...], pool: str, name: str | None, g
 
 
 def _cluster(context: str | None, namespace: str | None) -> "Cluster":
-    from trainer.kube.client import Cluster
+    from trainer.cluster.kubernetes.client import Cluster
 
     return Cluster(context, namespace)
 
@@ -93,7 +93,7 @@ def k8s() -> None:
 @_job_options
 def render(**options: Any) -> None:
     """Print the manifest of a job and its volume claim. Needs no cluster."""
-    from trainer.kube.render import manifest
+    from trainer.cluster.kubernetes.render import manifest
 
     job = _job(**options)
     for key, path in job.payload.on_volume:
@@ -108,7 +108,7 @@ def render(**options: Any) -> None:
 def submit(context: str | None, dry_run: bool, **options: Any) -> None:
     """Check a job here and on the server, then create it. On the claim of an earlier job, it resumes."""
     job = _job(**options)
-    from trainer.kube.submit import submit
+    from trainer.cluster.kubernetes.submit import submit
 
     submit(_cluster(context, job.namespace), job, dry_run)
     warn_of_default_image(job.image)
@@ -139,7 +139,7 @@ def run(namespace: str | None, context: str | None, follow: bool, dry_run: bool,
 
     That job need not exist yet. The new Job's name is printed, for logs, status and delete.
     """
-    from trainer.kube.task import Task, start
+    from trainer.cluster.kubernetes.task import Task, start
 
     cluster = _cluster(context, namespace)
     job = start(cluster, Task(**options), DEFAULT_IMAGE, dry_run)
@@ -161,8 +161,8 @@ def run(namespace: str | None, context: str | None, follow: bool, dry_run: bool,
 @json_option
 def list_jobs(namespace: str | None, context: str | None, as_json: bool) -> None:
     """List the jobs in a namespace."""
-    from trainer.kube.manage import all_jobs
-    from trainer.kube.status import summary
+    from trainer.cluster.kubernetes.manage import all_jobs
+    from trainer.cluster.kubernetes.status import summary
 
     cluster = _cluster(context, namespace)
     jobs = [summary(job) for job in all_jobs(cluster)]
@@ -182,7 +182,7 @@ def list_jobs(namespace: str | None, context: str | None, as_json: bool) -> None
 @json_option
 def status(name: str, namespace: str | None, context: str | None, as_json: bool) -> None:
     """Show a job's state, and why each pod is pending or has died."""
-    from trainer.kube.status import status
+    from trainer.cluster.kubernetes.status import status
 
     found = status(_cluster(context, namespace), name)
     if as_json:
@@ -205,7 +205,7 @@ def logs(
     name: str, namespace: str | None, context: str | None, follow: bool, node: int, tail: int | None, saved: bool
 ) -> None:
     """Print a job's log. With --follow, exit 1 if the job fails."""
-    from trainer.kube.logs import saved_lines
+    from trainer.cluster.kubernetes.logs import saved_lines
 
     if saved and follow:
         raise click.UsageError("--saved prints what is there now. Leave --follow out.")
@@ -216,8 +216,8 @@ def logs(
 
 
 def _print_log(cluster: "Cluster", name: str, node: int, follow: bool, tail: int | None) -> None:
-    from trainer.kube.logs import lines
-    from trainer.kube.manage import find_job, state_of
+    from trainer.cluster.kubernetes.logs import lines
+    from trainer.cluster.kubernetes.manage import find_job, state_of
 
     print_lines(lines(cluster, name, node, follow, tail))
     if follow and (job := find_job(cluster, name)) and state_of(job) == "Failed":
@@ -228,7 +228,7 @@ def _print_log(cluster: "Cluster", name: str, node: int, follow: bool, tail: int
 @_named_job
 def suspend(name: str, namespace: str | None, context: str | None) -> None:
     """Have a job save and give up its GPUs."""
-    from trainer.kube.manage import set_suspended
+    from trainer.cluster.kubernetes.manage import set_suspended
 
     set_suspended(_cluster(context, namespace), name, True)
     say(f"Suspended {name}. Its pods save and stop; `trainer k8s resume {name}` goes on from there.")
@@ -238,7 +238,7 @@ def suspend(name: str, namespace: str | None, context: str | None) -> None:
 @_named_job
 def resume(name: str, namespace: str | None, context: str | None) -> None:
     """Start a suspended job again, from its last checkpoint."""
-    from trainer.kube.manage import set_suspended
+    from trainer.cluster.kubernetes.manage import set_suspended
 
     set_suspended(_cluster(context, namespace), name, False)
     say(f"Resumed {name}.")
@@ -248,7 +248,7 @@ def resume(name: str, namespace: str | None, context: str | None) -> None:
 @_named_job
 def delete(name: str, namespace: str | None, context: str | None) -> None:
     """Delete a job. Its volume, with the run on it, stays."""
-    from trainer.kube.manage import delete
+    from trainer.cluster.kubernetes.manage import delete
 
     delete(_cluster(context, namespace), name)
     say(f"Deleted {name}. Its volume claim or output.remote stays, and the same submission resumes the run.")

@@ -35,8 +35,8 @@ def render(
     container: str,
 ) -> None:
     """Print an sbatch script, which resumes when it is requeued. Give sbatch the partition and the time limit."""
-    from trainer.kube.payload import input_paths
-    from trainer.launch.slurm import CODE_FOLDER, SlurmJob, script
+    from trainer.cluster.kubernetes.payload import input_paths
+    from trainer.cluster.slurm import CODE_FOLDER, SlurmJob, script
     from trainer.recipe import text
     from trainer.recipe.carry import carry_code
     from trainer.recipe.load import built_in_recipes, load_recipe, own_overrides

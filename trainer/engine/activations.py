@@ -3,10 +3,10 @@
 from typing import Any
 
 from trainer.console import say
-from trainer.model.dropout import make_dropout_tileable
-from trainer.model.offload import OffloadingCheckpoint
+from trainer.model.activations.dropout import make_dropout_tileable
+from trainer.model.activations.offload import OffloadingCheckpoint
+from trainer.model.activations.tiling import tile_feed_forwards
 from trainer.model.structure import blocks
-from trainer.model.tiling import tile_feed_forwards
 from trainer.plan.memory import Choices
 
 

@@ -46,7 +46,7 @@ def call(callbacks: Sequence[Callback], event: str, loop: "Loop", *arguments: An
     """
     for callback in callbacks:
         alone = loop.world.size == 1 or not callback.every_rank
-        if alone and not loop.world.leads:
+        if alone and not loop.world.is_main:
             continue
         try:
             getattr(callback, event)(loop, *arguments)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, cast
 
 from trainer.console import say, warn
 from trainer.engine.callbacks import Callback
-from trainer.engine.on_policy import OnPolicySource, RewardedSource
-from trainer.engine.sampling import sample
 from trainer.errors import TrainerError
-from trainer.generation import metrics as task_metrics
+from trainer.export.saving import generation_config
 from trainer.generation.generate import Decoding, Request
 from trainer.generation.replies import CallSyntax
-from trainer.model.saving import generation_config
 from trainer.recipe.schema import Recipe
+from trainer.rewards import judge as task_metrics
+from trainer.rollout.on_policy import OnPolicySource, RewardedSource
+from trainer.rollout.sampling import sample
 from trainer.run import checkpoints
 from trainer.run.best import Criterion, best_saved, kept_step, unknown_figure
 from trainer.run.metrics import SAMPLES, Line, read_metrics
@@ -55,13 +55,13 @@ class TaskMetrics(Callback):
             _, verdicts = rewards.judge(cases, [[reply] for reply in replies])
             scores = task_metrics.joined(verdicts)
             figures = rewards.figures(verdicts) | {"reply_tokens": fmean(len(reply.ids) for reply in replies)}
-        if loop.world.leads:
+        if loop.world.is_main:
             try:
                 own = self._metrics(loop, completions)
                 scores, figures = scores | own, figures | task_metrics.means(own)
             except TrainerError as error:
                 fault = str(error)
-        if fault := loop.world.from_leader(fault):
+        if fault := loop.world.from_main(fault):
             loop.fail(fault)
         figures["cut_off"] = fmean(not reply.stopped for reply in replies)
         batch, verdict = list(zip(cases, completions, strict=True)), task_metrics.Verdict(scores)
@@ -87,7 +87,7 @@ class KeepBest(Callback):
     def on_evaluation(self, loop: "Loop", line: Line) -> None:
         settings, criterion = loop.job.recipe.evaluation, Criterion.of(loop.job.recipe)
         verdict = None
-        if loop.world.leads:
+        if loop.world.is_main:
             lines, saved = [*read_metrics(loop.run), line], best_saved(loop.run, criterion)
             if (
                 not any(criterion.is_in(earlier) for earlier in lines) and criterion.figure not in settings.figures
@@ -97,7 +97,7 @@ class KeepBest(Callback):
                 verdict = "save"
             if settings.patience and criterion.since_best(lines) >= settings.patience:
                 loop.stop(f"{criterion.figure} has not improved in {settings.patience} evaluation(s)")
-        verdict = loop.world.from_leader(verdict)
+        verdict = loop.world.from_main(verdict)
         if verdict == "save":
             loop.save()
         elif verdict:
@@ -105,7 +105,7 @@ class KeepBest(Callback):
 
     def on_finish(self, loop: "Loop") -> None:
         recipe = loop.job.recipe
-        if not loop.world.leads or not recipe.evaluation.best:
+        if not loop.world.is_main or not recipe.evaluation.best:
             return
         criterion = Criterion.of(recipe)
         while (step := kept_step(loop.run)) and (cause := checkpoints.damage(loop.run, step)):

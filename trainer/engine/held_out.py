@@ -8,7 +8,7 @@ from trainer.data.cases import by_source, first_of_each
 from trainer.data.corpus import Split
 from trainer.data.examples import Example
 from trainer.engine.batches import Work
-from trainer.engine.on_policy import OnPolicySource
+from trainer.rollout.on_policy import OnPolicySource
 
 if TYPE_CHECKING:
     from trainer.engine.loop import Loop

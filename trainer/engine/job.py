@@ -9,7 +9,7 @@ from trainer.batching.partition import Partitioning
 from trainer.data.cases import Case
 from trainer.data.corpus import Corpus, Prepared, open_corpus
 from trainer.data.summary import Summary
-from trainer.model.source import ModelSource
+from trainer.model.loading.source import ModelSource
 from trainer.plan.machine import Machine
 from trainer.plan.memory import Choices, Footprint
 from trainer.plan.sizes import Sizes

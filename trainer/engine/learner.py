@@ -14,19 +14,20 @@ from trainer.batching.partition import partition
 from trainer.batching.schedule import Schedule
 from trainer.console import say
 from trainer.engine.activations import hold_activations
+from trainer.engine.checkpoint.start_from import load_start
+from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
-from trainer.engine.world import World
-from trainer.model import adapters, load
+from trainer.export.saving import OBJECTIVE_PREFIX
+from trainer.model import adapters
 from trainer.model.adapters.reference import keep_reference
-from trainer.model.adapters.start import load_start
 from trainer.model.assembly import assemble, scorer_for
 from trainer.model.attention.selection import Lengths
-from trainer.model.fused import fuse
-from trainer.model.fused_forms import use_fused_forms
-from trainer.model.saving import OBJECTIVE_PREFIX
+from trainer.model.kernels.fused import fuse
+from trainer.model.kernels.fused_forms import use_fused_forms
+from trainer.model.loading import load
+from trainer.model.loading.source import ModelSource
+from trainer.model.loading.teacher import about_teacher, load_frozen
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.source import ModelSource
-from trainer.model.teacher import about_teacher, load_frozen
 from trainer.objectives import attached_objective
 from trainer.objectives.base import Metric, Objective
 from trainer.plan.strategies import sharding_of
@@ -92,7 +93,7 @@ def _loaded_on(job: Job, world: World) -> torch.device | None:
     """Where weights are sharded, only the first rank loads them, on the host; the strategy then hands them out."""
     if not sharding_of(job.choices.strategy).weights:
         return world.device
-    return None if world.leads else torch.device("meta")
+    return None if world.is_main else torch.device("meta")
 
 
 def _frozen_scorer(source: ModelSource, job: Job, world: World, lengths: list[Lengths], timed: bool) -> Scorer:
@@ -100,7 +101,7 @@ def _frozen_scorer(source: ModelSource, job: Job, world: World, lengths: list[Le
     dtype, title = load.DTYPES[job.choices.dtype], "Teacher" if job.teacher else "Reference"
     with about_teacher() if job.teacher else nullcontext():
         model = load_frozen(source, dtype, _loaded_on(job, world))
-    fused = fuse(model, world.device, dtype, world.from_leader) if timed else []
+    fused = fuse(model, world.device, dtype, world.from_main) if timed else []
     scorer, lines = scorer_for(model, job.recipe.execution.attention, world.device, dtype, False, lengths, world.total)
     for line in lines + fused if world.device.type == "cuda" else []:
         say(f"{title}: {line}")
@@ -119,12 +120,12 @@ def build_learner(job: Job, world: World, with_copy: bool = False) -> Learner:
             keep_reference(model, start, world.device)
     timed = world.device.type == "cuda" and not recipe.execution.deterministic  # a timing is not reproducible
     lengths, keeps = _first_lengths(job) if timed else [], job.choices.keeps_attention
-    fused = fuse(model, world.device, dtype, world.from_leader) if timed else []  # before the scorer hooks modules
+    fused = fuse(model, world.device, dtype, world.from_main) if timed else []  # before the scorer hooks modules
     scorer, lines = scorer_for(model, recipe.execution.attention, world.device, dtype, keeps, lengths, world.total)
     scorer.paired = recipe.trains_on_pairs
     lines += fused
     if world.device.type == "cuda":
-        lines += use_fused_forms(model, world.device, dtype, world.from_leader)
+        lines += use_fused_forms(model, world.device, dtype, world.from_main)
     for line in lines:
         say(line)
     hold_activations(model, job.choices)

@@ -15,33 +15,34 @@ from safetensors import SafetensorError
 from trainer.batching.schedule import Schedule
 from trainer.batching.source import ExampleSource
 from trainer.console import say
-from trainer.engine import callbacks, state, usage
+from trainer.engine import callbacks, usage
 from trainer.engine.allocator import keep_freed_memory, return_freed_memory
 from trainer.engine.batches import Batcher, Work
+from trainer.engine.checkpoint import state
+from trainer.engine.checkpoint.final import save_final
+from trainer.engine.distributed.world import SLOW_SECONDS, World
 from trainer.engine.evaluation import with_evaluation
-from trainer.engine.final import save_final
 from trainer.engine.held_out import held_out_means
 from trainer.engine.job import Job
 from trainer.engine.learner import build_learner
-from trainer.engine.learning_rate import learning_rate_factor
-from trainer.engine.on_policy import source_for
+from trainer.engine.optim.learning_rate import learning_rate_factor
 from trainer.engine.progress import Display, closing_words
-from trainer.engine.reference import CachedReference, set_baseline
 from trainer.engine.strategies import apply_strategy
 from trainer.engine.watchdog import Watchdog
-from trainer.engine.world import SLOW_SECONDS, World
 from trainer.errors import FAILED, AgreedError, StoppedError, TrainerError
 from trainer.launch.watch import Watch
 from trainer.model.scorer import Batch
+from trainer.objectives.reference import CachedReference, set_baseline
 from trainer.plan.strategies import sharding_of
-from trainer.publishing.publish import Publisher
-from trainer.publishing.trackers import Trackers
 from trainer.recipe.plugins import find_callbacks
 from trainer.report import write_after_run
+from trainer.report.trackers import Trackers
+from trainer.rollout.on_policy import source_for
 from trainer.run import checkpoints, metrics
 from trainer.run.directory import disk_message, mark_finished, record_last_step, record_memory
 from trainer.run.final import why_nothing_was_learnt
 from trainer.run.manifest import Memory, require_manifest
+from trainer.sync.publish import Publisher
 
 
 class Loop:
@@ -61,7 +62,7 @@ class Loop:
     def _restore(self) -> None:
         job, world = self.job, self.world
         found = 0, False, self.last_step
-        if world.leads:
+        if world.is_main:
             with self._writing():
                 step = checkpoints.newest_good_step(self.run)
                 metrics.rewind(self.run, step)
@@ -70,9 +71,9 @@ class Loop:
                     record_last_step(self.run, self.last_step, None)
             evaluated = any(line["step"] == step for line in metrics.evaluations(metrics.read_metrics(self.run)))
             found = step, evaluated, require_manifest(self.run).steps
-        self.step, self._evaluated, self.last_step = world.from_leader(found)
-        losses = list(metrics.losses(metrics.read_metrics(self.run)).values()) if world.leads else []
-        self._watchdog = Watchdog(job.recipe.training, world.from_leader(losses))
+        self.step, self._evaluated, self.last_step = world.from_main(found)
+        losses = list(metrics.losses(metrics.read_metrics(self.run)).values()) if world.is_main else []
+        self._watchdog = Watchdog(job.recipe.training, world.from_main(losses))
         self._saved_step, self._saved_at = self.step, time.monotonic()
         checkpoint = checkpoints.folder(self.run, self.step)
 
@@ -111,7 +112,7 @@ class Loop:
                 self.strategy.module.train()
         self._forward(largest, counts, weight=0.0)
         self.strategy.update(learning_rate=0.0)
-        if self.world.leads:
+        if self.world.is_main:
             predicted = job.predicted_peak(largest.tokens) / 2**30
             memory = Memory(tokens=largest.tokens, predicted_gib=predicted, measured_gib=usage.peak_gib(self.world))
             with self._writing():
@@ -149,14 +150,14 @@ class Loop:
             self._notify("on_finish")
             if job.source.is_random:
                 return ""
-            if reason := self.world.from_leader(self.world.leads and why_nothing_was_learnt(self.run, job.recipe)):
+            if reason := self.world.from_main(self.world.is_main and why_nothing_was_learnt(self.run, job.recipe)):
                 raise AgreedError(reason)
             with self._slow("saving the result"), self._writing():
                 save_final(self.strategy, job, self.step, self.watch.progress)
                 self.world.barrier()
         return (
             closing_words(self.run, require_manifest(self.run), metrics.read_metrics(self.run))
-            if self.world.leads
+            if self.world.is_main
             else ""
         )
 
@@ -244,7 +245,7 @@ class Loop:
         if not math.isfinite(totals.get("loss", 0)):
             raise AgreedError(f"The held-out loss after step {self.step} is {totals['loss']}.\n{_AFTER_NON_FINITE}")
         means = {f"eval_{name}": value for name, value in totals.items() if name != "balancing_loss"}
-        notes = self.learner.objective.evaluation_notes(self.job.source) if self.world.leads else {}
+        notes = self.learner.objective.evaluation_notes(self.job.source) if self.world.is_main else {}
         self._notify("on_evaluation", {"step": self.step} | means | notes)
         self.strategy.module.train()
 
@@ -255,7 +256,7 @@ class Loop:
                 state.save_checkpoint(self.strategy, self.run, self.step, keep, self.watch.progress, reference)
                 self.world.barrier()  # no rank goes on, or leaves, before the checkpoint is whole
             self._saved_step, self._saved_at = self.step, time.monotonic()
-            if self.world.leads:
+            if self.world.is_main:
                 self._publisher.checkpoint(self.step)
             self._notify("on_save", checkpoints.folder(self.run, self.step))
 
@@ -274,7 +275,7 @@ class Loop:
             faults = [fault for _, fault in answers if fault]
             if reasons and self.step < self.last_step:
                 self.last_step = self.step
-                if self.world.leads:
+                if self.world.is_main:
                     with self._writing():
                         record_last_step(self.run, self.step, reasons[0])
         if arguments and isinstance(arguments[0], dict):
@@ -313,7 +314,7 @@ class Loop:
         raise AgreedError(f"Step {step}: {cause}, so the step was not taken. Its rows are {rows}.\n{_AFTER_NON_FINITE}")
 
     def _log(self, line: metrics.Line) -> None:
-        if self.world.leads:
+        if self.world.is_main:
             with self._writing():
                 metrics.append(self.run, line)
             self._display.show(line)
@@ -322,7 +323,7 @@ class Loop:
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        if not self.world.leads:
+        if not self.world.is_main:
             yield
             return
         self._trackers = Trackers(self.run, require_manifest(self.run), self.step)

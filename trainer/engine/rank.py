@@ -21,9 +21,9 @@ _LOST_PEER = re.compile(r"gloo|nccl|connection (reset|closed)|broken pipe|timed 
 
 def run_rank(job: Job, watch: Watch) -> Outcome:
     try:
+        from trainer.engine.distributed.node_check import check_nodes
+        from trainer.engine.distributed.world import World
         from trainer.engine.loop import Loop
-        from trainer.engine.node_check import check_nodes
-        from trainer.engine.world import World
 
         with World.join(job, watch) as world:
             if world.device.type == "cuda":

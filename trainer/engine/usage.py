@@ -5,8 +5,8 @@ import sys
 
 import torch
 
+from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
-from trainer.engine.world import World
 from trainer.plan.gpus import peak_operations
 from trainer.run.metrics import Line
 

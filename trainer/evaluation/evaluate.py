@@ -17,19 +17,19 @@ from trainer.data.cases import Case, add_rows, by_source, cases_of, source_names
 from trainer.data.examples import Undesirable
 from trainer.errors import TrainerError, UnfitError
 from trainer.evaluation.held_out import HeldOut
-from trainer.evaluation.models import MICRO_BATCH_TOKENS, SIDES, Models, Side
 from trainer.evaluation.teacher import add_divergence
-from trainer.generation import metrics
 from trainer.generation.generate import Decoding, Reply, Request, context_length
-from trainer.generation.grading import Task, grade, tasks_of
 from trainer.generation.replies import CallSyntax, call_syntax, read_reply
+from trainer.inference.models import MICRO_BATCH_TOKENS, SIDES, Models, Side
+from trainer.inference.result import Result
+from trainer.inference.thinking import Thinking, thinks
 from trainer.model.adapters.reference import as_reference, keep_reference
 from trainer.model.assembly import scoring
 from trainer.model.capabilities import capabilities_of
-from trainer.model.result import Result
 from trainer.model.scorer import Batch
 from trainer.objectives.base import per_sequence
-from trainer.objectives.quiet_star.thinking import Thinking, thinks
+from trainer.rewards import judge as metrics
+from trainer.rewards.grading import Task, grade, tasks_of
 from trainer.run.directory import START
 from trainer.run.evaluation import Evaluation
 

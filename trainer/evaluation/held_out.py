@@ -12,7 +12,7 @@ from trainer.data.chat.template import choose
 from trainer.data.corpus import Prepared, Split, open_corpus, prepare_found
 from trainer.data.summary import listed
 from trainer.errors import UnfitError
-from trainer.model.result import Result
+from trainer.inference.result import Result
 from trainer.recipe.objectives import EXAMPLE_KINDS, ExampleKind
 from trainer.recipe.schema import SHAPING, Data, Source
 

@@ -12,14 +12,14 @@ from trainer.data.examples import Example, Tokens
 from trainer.errors import UnfitError
 from trainer.evaluation.evaluate import Settings, replies_to
 from trainer.evaluation.held_out import HeldOut
-from trainer.evaluation.models import SIDES, Models, Side
 from trainer.evaluation.teacher import add_divergence
-from trainer.generation import metrics
 from trainer.generation.generate import Reply
-from trainer.generation.grading import grade, tasks_of
 from trainer.generation.replies import call_syntax, read_reply
-from trainer.model.result import Result
+from trainer.inference.models import SIDES, Models, Side
+from trainer.inference.result import Result
 from trainer.recipe.rewards import KEY, figures_of
+from trainer.rewards import judge as metrics
+from trainer.rewards.grading import grade, tasks_of
 from trainer.run.evaluation import Evaluation
 
 

@@ -10,12 +10,12 @@ from trainer.console import Activity, say
 from trainer.data.corpus import Split
 from trainer.data.examples import Example
 from trainer.errors import TrainerError, UnfitError
-from trainer.evaluation.models import MICRO_BATCH_TOKENS, SIDES, Models, Side
+from trainer.inference.models import MICRO_BATCH_TOKENS, SIDES, Models, Side
+from trainer.inference.result import Result
 from trainer.model.assembly import scorer_for, scoring
-from trainer.model.result import Result
+from trainer.model.loading.source import ModelSource
+from trainer.model.loading.teacher import KEY, about_teacher, find_teacher, load_frozen
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.source import ModelSource
-from trainer.model.teacher import KEY, about_teacher, find_teacher, load_frozen
 from trainer.recipe.objectives import Distill
 from trainer.run.evaluation import Evaluation
 

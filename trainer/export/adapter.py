@@ -6,9 +6,9 @@ from pathlib import Path
 
 from trainer.console import warn
 from trainer.errors import TrainerError, UnfitError
-from trainer.model import load
-from trainer.model.result import Result
-from trainer.publishing.card import model_card, with_evaluation
+from trainer.inference.result import Result
+from trainer.model.loading import load
+from trainer.report.card import model_card, with_evaluation
 from trainer.run.evaluation import read_evaluation
 from trainer.run.metrics import read_metrics
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.errors import UnfitError
 from trainer.export.stored import Place, Stored
-from trainer.model.result import Result
+from trainer.inference.result import Result
 
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _LORA = re.compile(r"(.*)\.(lora_A|lora_B|lora_magnitude_vector)(?:\.weight)?")

@@ -6,8 +6,10 @@ import torch
 from safetensors.torch import save_file
 
 from trainer.errors import UnfitError
-from trainer.model import adapters, load, saving
-from trainer.model.result import Result
+from trainer.export import saving
+from trainer.inference.result import Result
+from trainer.model import adapters
+from trainer.model.loading import load
 from trainer.objectives import objective_for
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trainer.console import say
 from trainer.errors import TrainerError, UnfitError
-from trainer.model.result import Result
+from trainer.inference.result import Result
 from trainer.storage import files
 
 CONVERTER = "convert_hf_to_gguf.py"

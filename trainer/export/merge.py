@@ -19,11 +19,11 @@ from trainer.export.adapter import write_papers
 from trainer.export.changes import AdapterChanges, Changes, FullChanges
 from trainer.export.stored import Place, Stored
 from trainer.export.verify import verify_merged
-from trainer.model import load
-from trainer.model.result import Result
-from trainer.model.tokens import grown
+from trainer.inference.result import Result
+from trainer.inference.thinking import NOT_EXPORTED, thinks
+from trainer.model.loading import load
+from trainer.model.loading.tokens import grown
 from trainer.objectives.quiet_star import thought_parts
-from trainer.objectives.quiet_star.thinking import NOT_EXPORTED, thinks
 from trainer.storage import files
 
 _FROM_THE_BASE = ("*process*_config.json", "*.model", "*.tiktoken", "*.py")

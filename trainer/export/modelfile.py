@@ -8,7 +8,7 @@ from trainer.data.chat.template import Template, choose
 from trainer.data.examples import Message, Tool
 from trainer.errors import RowError
 from trainer.generation.setup import context_length
-from trainer.model.result import Result
+from trainer.inference.result import Result
 
 _LEAST_CONTEXT = 4096
 _SLOT = re.compile(r"zq([A-Za-z]+?)qz")

@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from trainer.errors import UnfitError
-from trainer.model.source import ModelSource
+from trainer.model.loading.source import ModelSource
 
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from trainer.console import say, size, warn
 from trainer.errors import TrainerError
 from trainer.generation.setup import context_length
-from trainer.model import adapters, load
-from trainer.model.result import Result
-from trainer.model.source import ModelSource
-from trainer.model.tuned import load_tuned
+from trainer.inference.result import Result
+from trainer.inference.tuned import load_tuned
+from trainer.model import adapters
+from trainer.model.loading import load
+from trainer.model.loading.source import ModelSource
 from trainer.plan.machine import this_machine
 from trainer.run.examples import read_examples
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.model.adapters.lora import Lora
-from trainer.model.products import product, suits_onednn
+from trainer.model.kernels.products import product, suits_onednn
 
 
 def faster_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:

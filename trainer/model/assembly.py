@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.model import adapters, load
+from trainer.model import adapters
 from trainer.model.attention.kernels import KERNELS, Kernel
 from trainer.model.attention.selection import Heads, Lengths, choose_kernel, layer_configs
 from trainer.model.capabilities import capabilities_of
+from trainer.model.kernels.special import choose_delta_rule, choose_modified_kernel
+from trainer.model.loading import load
+from trainer.model.loading.source import ModelSource
 from trainer.model.patches import import_bitsandbytes_offline
 from trainer.model.scorer import Scorer, use_routed_experts
-from trainer.model.source import ModelSource
-from trainer.model.special_kernels import choose_delta_rule, choose_modified_kernel
 from trainer.model.structure import decoder_of
 from trainer.recipe.schema import Recipe
 
@@ -35,11 +36,11 @@ def assemble(
         model = load.empty_model(source.config(), stored, source.trust_remote_code)
     elif recipe.model.quantization == "nf4":
         import_bitsandbytes_offline()
-        from trainer.model.quantize import load_quantized
+        from trainer.model.loading.quantize import load_quantized
 
         model = load_quantized(source, stored, recipe.adapter, device or torch.device("cpu"))
     elif recipe.model.quantization == "int8":
-        from trainer.model.int8 import load_int8
+        from trainer.model.loading.int8 import load_int8
 
         model = load_int8(source, stored, recipe.adapter, device or torch.device("cpu"))
     else:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from trainer.families import family_of
-from trainer.model.shrink import rope_threshold
+from trainer.model.miniature.shrink import rope_threshold
 from trainer.storage import files
 
 
@@ -75,7 +75,7 @@ def capabilities_of(config: Any) -> Capabilities:
 
 
 def _probed(config: Any) -> Capabilities:
-    from trainer.model.load import has_own_code
+    from trainer.model.loading.load import has_own_code
     from trainer.model.probe import FAILED, probe
 
     key = files.value_digest([type(config).__module__, repr(_architecture(config.to_dict())), _code()])

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
-from trainer.model.dropout import apply_mask, draw_mask
+from trainer.model.activations.dropout import apply_mask, draw_mask
 from trainer.model.precision import compute_dtype
 from trainer.model.structure import is_llama4
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from trl.kernels import ChunkedLogProbFunction
 
+from trainer.model.kernels.products import add_product, product
 from trainer.model.precision import compute_dtype
-from trainer.model.products import add_product, product
 from trainer.plan.memory import HEAD_TOKENS, VOCABULARY_TILE
 
 

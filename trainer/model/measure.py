@@ -12,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from trainer.console import warn
 from trainer.data.examples import Tokens
 from trainer.model import experts
+from trainer.model.activations.tiling import tileable
 from trainer.model.attention.selection import Heads, layer_configs
 from trainer.model.capabilities import capabilities_of
 from trainer.model.scorer import Batch, Scorer
 from trainer.model.structure import blocks, is_fused_experts, trained_matrices
-from trainer.model.tiling import tileable
 from trainer.plan.sizes import Sizes
 
 _TRACED_LAYERS = 5

@@ -18,14 +18,14 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data.examples import Tokens
-from trainer.model import load
 from trainer.model.attention.forest import NAME, UnsupportedError
 from trainer.model.attention.kernels import Options
 from trainer.model.attention.modified import Modified, tiled
 from trainer.model.capabilities import Capabilities
+from trainer.model.loading import load
+from trainer.model.miniature.shrink import shrunk
 from trainer.model.recurrent.seam import carry_state_along_forests
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.shrink import shrunk
 from trainer.model.structure import decoder_of, routers, text_modules
 
 FAILED = "the trial on a miniature of it failed"

@@ -13,13 +13,13 @@ from trainer.batching.forest import Forest, Indexes, lay_out
 from trainer.data.examples import Tokens
 from trainer.errors import UnfitError
 from trainer.model import experts
+from trainer.model.activations.last_layer import skip_unscored_tokens
 from trainer.model.attention.forest import NAME, Paths
 from trainer.model.attention.kernels import Kernel, Segments, sdpa, to_device
 from trainer.model.attention.modified import tiled
 from trainer.model.capabilities import Capabilities, capabilities_of
 from trainer.model.divergence import Divergence, OutputLayer
 from trainer.model.head import Head
-from trainer.model.last_layer import skip_unscored_tokens
 from trainer.model.patches import forget_earlier_lengths
 from trainer.model.precision import exempt_from_autocast
 from trainer.model.recurrent.seam import carry_state_along_forests

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.errors import UnfitError
 from trainer.model.adapters.inject import switch_off_own_dropout
-from trainer.model.source import ModelSource
+from trainer.model.loading.source import ModelSource
 from trainer.objectives.base import Metric, Objective
 from trainer.recipe import user_code
 from trainer.recipe.objectives import OBJECTIVES, ObjectiveSettings

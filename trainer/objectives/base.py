@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from trainer.data.examples import Example, Tokens
 from trainer.errors import TrainerError, UnfitError
 from trainer.model.adapters.reference import as_reference
+from trainer.model.loading.source import ModelSource
 from trainer.model.scorer import Batch, Scorer, to_device
-from trainer.model.source import ModelSource
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,9 @@ class OptimizerKind:
 OPTIMIZERS: dict[Optimizer, OptimizerKind] = {
     "adamw": OptimizerKind(),
     "adamw_8bit": OptimizerKind(
-        "trainer.engine.optimizers:AdamW8bit", 2 * (1 + 4 / BLOCK), "scales its moments in blocks of each matrix"
+        "trainer.engine.optim.optimizers:AdamW8bit", 2 * (1 + 4 / BLOCK), "scales its moments in blocks of each matrix"
     ),
-    "muon": OptimizerKind("trainer.engine.optimizers:Muon", 4, "orthogonalizes the update of each matrix"),
+    "muon": OptimizerKind("trainer.engine.optim.optimizers:Muon", 4, "orthogonalizes the update of each matrix"),
 }
 
 

@@ -10,10 +10,11 @@ from pydantic import ValidationError
 
 from trainer.console import nearest, say
 from trainer.errors import UnfitError
-from trainer.recipe import importers, legacy, text
+from trainer.recipe import importers, text
 from trainer.recipe.catalog import BUILT_IN, built_in_recipes
 from trainer.recipe.explain import explain
 from trainer.recipe.fields import Text
+from trainer.recipe.importers import ornith as legacy
 from trainer.recipe.importers.translation import Translation
 from trainer.recipe.schema import Recipe
 from trainer.recipe.text import Key

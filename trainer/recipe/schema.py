@@ -1,4 +1,4 @@
-"""Every recipe key, with its type, limits and default. docs/recipes.md describes them."""
+"""Every recipe key, with its type, limits and default. docs/reference/recipes.md describes them."""
 
 from datetime import date
 from pathlib import Path

@@ -64,7 +64,7 @@ class ModelPin(_Record):
     name: str
     revision: str | None  # the Hub's commit
     hash: str  # that commit, or a hash of a local folder's config and weights
-    by_name: bool = True  # whether the run began when targets were found by name: see docs/models.md
+    by_name: bool = True  # whether the run began when targets were found by name: see docs/reference/models.md
 
 
 class DataPin(_Record):

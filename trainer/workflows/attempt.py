@@ -15,11 +15,11 @@ from trainer.environment import node_name
 from trainer.launch.outcome import Outcome
 from trainer.launch.tee import Tee
 from trainer.launch.topology import Topology
-from trainer.publishing.mirror import Mirror
 from trainer.recipe.schema import Recipe
 from trainer.run import directory, logs
 from trainer.run.deaths import Deaths
 from trainer.run.manifest import require_manifest
+from trainer.sync.bucket import Mirror
 
 LOCK_SECONDS = 900  # longer than a pod may take to save, or a rank to notice that its peers are gone
 
@@ -27,8 +27,8 @@ LOCK_SECONDS = 900  # longer than a pod may take to save, or a rank to notice th
 class Attempt:
     def __init__(self, recipe: Recipe, topology: Topology) -> None:
         self.run = Path(recipe.output.dir).expanduser()
-        self.leads = topology.node_rank == 0 and is_first_rank()
-        self._mirror = Mirror(self.run, recipe) if self.leads and recipe.output.remote else None
+        self.is_main = topology.node_rank == 0 and is_first_rank()
+        self._mirror = Mirror(self.run, recipe) if self.is_main and recipe.output.remote else None
         self._node, self._has_peers = topology.node_rank, topology.nodes > 1 or started_by_launcher()
         self._is_scheduled = topology.nodes > 1 or "PET_NNODES" in os.environ
         self._who = f"rank-{os.environ.get('RANK', 0)}" if started_by_launcher() else f"node-{self._node}"
@@ -42,7 +42,7 @@ class Attempt:
 
     def open(self, held: ExitStack, restart: bool) -> None:
         """Take the lock, begin the log, fetch the run and count this start. `held` then keeps the lock."""
-        if self.leads:
+        if self.is_main:
             self._lock(held)
         with directory.writing(self.run):
             self._log.parent.mkdir(parents=True, exist_ok=True)

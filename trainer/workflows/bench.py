@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import UnfitError
-from trainer.generation.noise import NOISE
-from trainer.model.miniature import miniature_folder
-from trainer.model.source import RANDOM_WEIGHTS, ModelSource, find_architecture, find_model
-from trainer.model.teacher import teacher_architecture
+from trainer.model.loading.source import RANDOM_WEIGHTS, ModelSource, find_architecture, find_model
+from trainer.model.loading.teacher import teacher_architecture
+from trainer.model.miniature.build import miniature_folder
 from trainer.plan.gpus import peak_operations
 from trainer.plan.sizes import FORMULA
 from trainer.recipe.rewards import Reward
 from trainer.recipe.schema import Data, Evaluation, Model, Output, Recipe
+from trainer.rewards.noise import NOISE
 from trainer.run.manifest import require_manifest
 from trainer.run.metrics import read_metrics
-from trainer.workflows.start import with_start
+from trainer.workflows.preflight.start_from import with_start
 
 _SYLLABLES = ["ka", "lo", "mi", "nu", "re", "so", "ti", "va"]
 

@@ -14,11 +14,11 @@ from trainer.data.chat.render import Renderer
 from trainer.data.chat.template import choose
 from trainer.data.examples import Message, Tool
 from trainer.errors import RowError, UnfitError
-from trainer.evaluation.models import SIDES, Models, Side
 from trainer.generation.generate import Decoding, Request, generate
 from trainer.generation.replies import call_syntax, read_reply
-from trainer.model.result import Result
-from trainer.objectives.quiet_star.thinking import Thought, describe, thinks
+from trainer.inference.models import SIDES, Models, Side
+from trainer.inference.result import Result
+from trainer.inference.thinking import Thought, describe, thinks
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

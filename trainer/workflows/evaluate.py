@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.errors import UnfitError
 from trainer.evaluation.held_out import find_held_out
-from trainer.model.result import Result
+from trainer.inference.result import Result
 from trainer.recipe.rewards import placeless
 from trainer.run.evaluation import Evaluation
 from trainer.storage.files import write_whole

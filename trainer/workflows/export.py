@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trainer.console import say, size
 from trainer.errors import UnfitError
-from trainer.model.result import Result
+from trainer.inference.result import Result
 
 FORMATS = ("adapter", "merged", "gguf")
 

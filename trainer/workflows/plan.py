@@ -7,11 +7,11 @@ from trainer.batching.schedule import Schedule
 from trainer.data import sources
 from trainer.data.corpus import open_corpus
 from trainer.engine.job import partitioning_for
-from trainer.engine.zero_config import users_config
+from trainer.engine.strategies.zero_config import users_config
 from trainer.errors import UnfitError
 from trainer.launch.topology import Topology
-from trainer.model.source import find_architecture, find_model
-from trainer.model.teacher import teacher_architecture
+from trainer.model.loading.source import find_architecture, find_model
+from trainer.model.loading.teacher import teacher_architecture
 from trainer.plan.forecast import Load, Plan, make_plan
 from trainer.plan.gpus import parse_gpus
 from trainer.plan.machine import Machine, this_machine
@@ -20,7 +20,7 @@ from trainer.plan.optimizers import require_pairing
 from trainer.recipe.objectives import Sampling
 from trainer.recipe.schema import Recipe
 from trainer.storage import buckets, hub
-from trainer.workflows.check import (
+from trainer.workflows.preflight.check import (
     Pins,
     inspect_model,
     longest_example,
@@ -29,7 +29,7 @@ from trainer.workflows.check import (
     with_batch_size,
     with_examples_per_step,
 )
-from trainer.workflows.start import with_start
+from trainer.workflows.preflight.start_from import with_start
 
 _STEPS_SAMPLED = 32
 

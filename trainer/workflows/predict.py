@@ -14,11 +14,11 @@ from trainer.data.prepare import PROBLEMS_LISTED
 from trainer.data.streams import values_of
 from trainer.errors import RowError, UnfitError
 from trainer.evaluation.held_out import data_with_file
-from trainer.evaluation.journal import Journal
-from trainer.evaluation.workers import Job, answer
-from trainer.generation.asking import Asker
 from trainer.generation.generate import Decoding, PromptTooLongError, Reply, Request, room_after
-from trainer.model.result import Result
+from trainer.inference.journal import Journal
+from trainer.inference.prompts import Asker
+from trainer.inference.result import Result
+from trainer.inference.workers import Job, answer
 from trainer.recipe.schema import Source
 from trainer.storage.files import file_digest, value_digest
 

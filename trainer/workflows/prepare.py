@@ -4,9 +4,9 @@ from typing import Any
 
 from trainer.data.corpus import Corpus, open_corpus
 from trainer.data.summary import summarize
-from trainer.model.source import find_model
+from trainer.model.loading.source import find_model
 from trainer.recipe.schema import Recipe
-from trainer.workflows.check import Pins, check_local_sources, prepare_data, require_fit_data
+from trainer.workflows.preflight.check import Pins, check_local_sources, prepare_data, require_fit_data
 
 
 def prepare(recipe: Recipe) -> tuple[Corpus, Any]:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trainer.publishing import publish
 from trainer.run.location import locate
+from trainer.sync import publish
 from trainer.workflows.results import open_result
 
 

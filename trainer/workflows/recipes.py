@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.console import say
-from trainer.recipe.importers.dataset_info import with_data_sets_looked_up
+from trainer.recipe.importers.llama_factory.dataset_info import with_data_sets_looked_up
 from trainer.recipe.load import load_recipe
 from trainer.recipe.plugins import with_plugins
 from trainer.recipe.schema import Recipe

@@ -10,7 +10,7 @@ from pathlib import Path
 from trainer.console import say
 from trainer.data.examples import Conversation
 from trainer.errors import RowError, UnfitError
-from trainer.model.result import Result
+from trainer.inference.result import Result
 from trainer.run.location import Location, locate
 from trainer.storage import files
 
@@ -27,8 +27,8 @@ def open_result(
         return Result(location.run, overrides, sections)
     from safetensors import SafetensorError
 
+    from trainer.export import saving
     from trainer.export.checkpoint import write_weights
-    from trainer.model import saving
 
     try:
         files.cache_folder().mkdir(parents=True, exist_ok=True)
@@ -57,8 +57,8 @@ def _write_tokenizer(result: Result) -> None:
     """Take the template and the stop tokens from final/, or else find them again as training did, without its data."""
     from trainer.data.chat.render import Renderer, Tally
     from trainer.data.chat.template import choose
+    from trainer.export import saving
     from trainer.generation.replies import PROBE
-    from trainer.model import saving
 
     if Location(result.run).folder.is_dir():
         finished = Result(result.run)

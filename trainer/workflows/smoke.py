@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from trainer.families import FAMILIES, KNOWN_MODELS
-from trainer.generation.noise import NOISE
-from trainer.model.source import MINIATURE_OF, MINIATURE_PREFIX, find_model
-from trainer.model.teacher import TWIN
+from trainer.model.loading.source import MINIATURE_OF, MINIATURE_PREFIX, find_model
+from trainer.model.loading.teacher import TWIN
 from trainer.recipe.load import Layer, build, layers_of
 from trainer.recipe.plugins import with_plugins
 from trainer.recipe.rewards import Reward, reads_rows
 from trainer.recipe.schema import Model, Recipe
+from trainer.rewards.noise import NOISE
 
 
 def default_smoke_dir(recipe: Recipe) -> str:

@@ -25,7 +25,7 @@ from trainer.run.location import final_step
 from trainer.run.manifest import read_manifest
 from trainer.run.metrics import read_metrics
 from trainer.storage.files import value_digest
-from trainer.workflows.check import preflight, require_fit_data, with_batch_size
+from trainer.workflows.preflight.check import preflight, require_fit_data, with_batch_size
 from trainer.workflows.recipes import runnable_recipe
 from trainer.workflows.train import manifest_of, pins_of
 

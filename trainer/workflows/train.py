@@ -22,11 +22,10 @@ from trainer.launch.outcome import Outcome
 from trainer.launch.supervisor import supervise
 from trainer.launch.topology import find_topology
 from trainer.launch.watch import Watch
-from trainer.model.source import RANDOM_WEIGHTS, ModelSource
-from trainer.model.teacher import about_teacher
+from trainer.model.loading.source import RANDOM_WEIGHTS, ModelSource
+from trainer.model.loading.teacher import about_teacher
 from trainer.plan.machine import this_machine
 from trainer.plan.optimizers import state_bytes
-from trainer.publishing import publish
 from trainer.recipe import user_code
 from trainer.recipe.plugins import code_hashes, objective_hash, with_plugins
 from trainer.recipe.rewards import renamed
@@ -36,12 +35,13 @@ from trainer.run.examples import write_examples
 from trainer.run.final import has_whole_result
 from trainer.run.manifest import DataPin, Manifest, ModelPin, read_manifest, this_environment
 from trainer.storage.files import file_digest, free_bytes
+from trainer.sync import publish
 from trainer.workflows.attempt import Attempt
-from trainer.workflows.check import Pins, preflight, require_fit_data, with_batch_size
-from trainer.workflows.check_server import require_server
+from trainer.workflows.preflight.check import Pins, preflight, require_fit_data, with_batch_size
+from trainer.workflows.preflight.start_from import keep_start
+from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
+from trainer.workflows.preflight.vllm_server import require_server
 from trainer.workflows.smoke import default_smoke_dir
-from trainer.workflows.start import keep_start
-from trainer.workflows.stop_tokens import warn_of_untrained_stops
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
     `held` keeps the run's lock until the caller has recorded the end, through `watch.on_exit` and `watch.on_end`.
     """
     attempt = Attempt(request.recipe, find_topology(request.nproc, 0))
-    run, leads, output = attempt.run, attempt.leads, request.recipe.output
+    run, is_main, output = attempt.run, attempt.is_main, request.recipe.output
     watch.on_end = attempt.close
     attempt.open(held, request.restart)
     machine = this_machine(must_work=True)
     topology = find_topology(request.nproc, len(machine.gpus))
     if not Path(request.recipe.model.name, RANDOM_WEIGHTS).is_file():  # a benchmark's run is not meant to last
         warn_of_bare_container(run, bool(output.remote or output.hub_repo), topology.local_ranks)
-    if leads:
+    if is_main:
         publish.before_start(request.recipe, run, request.restart)
 
     earlier = None if request.restart else read_manifest(run)
@@ -98,14 +98,14 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
         if changes and finished:
             raise directory.refusal(run, changes)
         if changes:
-            corrections.go_on(run, earlier, manifest, recipe.data.on_changed_tokens == "continue", record=leads)
+            corrections.go_on(run, earlier, manifest, recipe.data.on_changed_tokens == "continue", record=is_main)
         if finished:
             attempt.begin_uploads()
-            return Outcome(code=errors.FINISHED, message=f"This run is already finished: {run / 'final'}" * leads)
+            return Outcome(code=errors.FINISHED, message=f"This run is already finished: {run / 'final'}" * is_main)
 
-    if leads:
+    if is_main:
         require_server(job, must_answer=True)
-    if leads and not job.source.is_random:
+    if is_main and not job.source.is_random:
         _require_disk(job, manifest.steps)
     was_on_disk = job.source.is_on_disk
     job.source.fetch_weights(expected_bytes=2 * job.sizes.parameters)
@@ -114,7 +114,7 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
             job.teacher.fetch_weights(expected_bytes=2 * job.sizes.second.parameters)
     if not was_on_disk:  # or the checks have looked already
         warn_of_untrained_stops(job)
-    if leads:
+    if is_main:
         if request.restart:
             attempt.set_aside()
         elif replace:
@@ -125,7 +125,7 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
         names = partial(sequence_names, recipe.objective.kind)
         write_examples(run, job.corpus().train, job.source.tokenizer(), recipe.trains_on_pairs, names)
         attempt.begin_uploads()
-    watch.on_exit = partial(directory.end, run, record=leads)
+    watch.on_exit = partial(directory.end, run, record=is_main)
 
     if started_by_launcher() or (job.ranks == 1 and request.launcher is None):
         return run_rank(job, watch)

@@ -2,10 +2,10 @@
 
 from pkgutil import resolve_name
 
+from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
 from trainer.engine.learner import Learner
 from trainer.engine.strategies.base import Strategy
-from trainer.engine.world import World
 from trainer.plan.strategies import sharding_of
 
 

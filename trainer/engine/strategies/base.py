@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
 from trainer.engine.learner import Learner
-from trainer.engine.optimizers import MatrixOptimizer
-from trainer.engine.world import World
+from trainer.engine.optim.optimizers import MatrixOptimizer
 from trainer.model.structure import trained_matrices
 from trainer.plan.optimizers import optimizer_of
 
@@ -110,7 +110,7 @@ def match_leader(learner: Learner, world: World) -> None:
     That room is untouched host memory, which takes none until the strategy fills and shards it piece by piece.
     """
     tensors = dict(learner.named_parameters()) | dict(learner.named_buffers())
-    for name, dtype in world.from_leader({name: tensor.dtype for name, tensor in tensors.items()}).items():
+    for name, dtype in world.from_main({name: tensor.dtype for name, tensor in tensors.items()}).items():
         tensor = tensors[name]
         if tensor.is_meta:
             empty = torch.empty(tensor.shape, dtype=dtype)

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
 from trainer.engine.learner import Learner
 from trainer.engine.strategies.base import Strategy
-from trainer.engine.world import World
 
 
 class Ddp(Strategy):

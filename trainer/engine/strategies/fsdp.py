@@ -6,10 +6,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
 from trainer.engine.learner import Learner
 from trainer.engine.strategies.base import Strategy, match_leader, receive
-from trainer.engine.world import World
 from trainer.model.structure import blocks
 
 

@@ -12,17 +12,17 @@ import torch.nn.functional as F
 from deepspeed import utils as zero_utils
 from torch import Tensor, nn
 
+from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
 from trainer.engine.learner import Learner
 from trainer.engine.strategies.base import MOMENTS, Strategy, match_leader
-from trainer.engine.world import World
-from trainer.engine.zero_config import engine_config
+from trainer.engine.strategies.zero_config import engine_config
 from trainer.errors import UnfitError
+from trainer.model.activations.tiling import is_tiled
 from trainer.model.adapters.lora import Lora
 from trainer.model.frozen import keep_nothing_in_frozen_layers
 from trainer.model.patches import gathered_as_one, reduce_gradients_in_order, skip_deepspeed_shared_memory_op
 from trainer.model.structure import blocks
-from trainer.model.tiling import is_tiled
 
 
 def _in_backward_order(learner: Learner) -> list[nn.Parameter]:

@@ -23,8 +23,8 @@ from trainer.model import experts
 from trainer.model.adapters.lora import Lora
 from trainer.model.adapters.targets import Targets, ending_in, resolve_targets, short_name, unfrozen_weights
 from trainer.model.capabilities import capabilities_of
+from trainer.model.loading.tokens import trained_rows
 from trainer.model.patches import hiding_bitsandbytes
-from trainer.model.tokens import trained_rows
 from trainer.recipe.schema import Adapter
 
 _PEFT_NAMES = [

@@ -6,9 +6,9 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from trainer.model.dropout import apply_mask, draw_mask
+from trainer.model.activations.dropout import apply_mask, draw_mask
+from trainer.model.kernels.products import add_product
 from trainer.model.precision import autocasts, compute_dtype
-from trainer.model.products import add_product
 
 
 class _FusedLora(torch.autograd.Function):

@@ -15,11 +15,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from trainer.batching.forest import Forest
 from trainer.batching.tree import in_chunks, subtrees
 from trainer.errors import TrainerError
+from trainer.model.activations.offload import keep
 from trainer.model.attention import by_stretch
 from trainer.model.attention.kernels import Kernel, Options, Segments, sdpa, to_device
 from trainer.model.attention.modified import Modified, tiled
 from trainer.model.attention.saved_tensors import Attend, Gather, attend_in_groups, stand_in
-from trainer.model.offload import keep
 from trainer.model.precision import compute_dtype
 
 NAME = "forest"

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.model.offload import keep
+from trainer.model.activations.offload import keep
 
 Gather = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

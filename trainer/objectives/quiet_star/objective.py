@@ -11,8 +11,8 @@ from trainer.batching.forest import Forest
 from trainer.console import say
 from trainer.data.examples import Example, Tokens
 from trainer.model.attention.kernels import to_device
+from trainer.model.loading.source import ModelSource
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.source import ModelSource
 from trainer.objectives.base import Metric, Objective
 from trainer.objectives.quiet_star import thought_parts
 from trainer.objectives.quiet_star.thought_parts import Vocabulary

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from trainer.errors import UnfitError
-from trainer.model.source import ModelSource
+from trainer.model.loading.source import ModelSource
 from trainer.recipe.schema import QuietStar
 
 FILE = "quiet_star.safetensors"

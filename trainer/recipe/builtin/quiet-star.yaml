@@ -1,4 +1,4 @@
-# Teach Mistral 7B to think between tokens with Quiet-STaR, on one GPU. See docs/quiet-star.md.
+# Teach Mistral 7B to think between tokens with Quiet-STaR, on one GPU. See docs/guides/quiet-star.md.
 name: quiet-star
 model:
   name: mistralai/Mistral-7B-v0.1

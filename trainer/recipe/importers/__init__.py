@@ -1,4 +1,4 @@
-"""Read the configs of other trainers, Axolotl and LLaMA-Factory, as recipes. docs/importing.md describes how."""
+"""Read the configs of other trainers, Axolotl and LLaMA-Factory, as recipes. docs/start/importing.md describes how."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -28,11 +28,13 @@ def importer_for(names: Collection[str]) -> Importer | None:
     if {"model", "extends", "data", "train_params"}.intersection(names):
         return None
     if "base_model" not in names and _LLAMA_FACTORY_ALONE.intersection(names):
-        from trainer.recipe.importers import llama_factory, llama_factory_keys
+        from trainer.recipe.importers.llama_factory import config as llama_factory
+        from trainer.recipe.importers.llama_factory import keys as llama_factory_keys
 
         return Importer("LLaMA-Factory", llama_factory_keys.CONFIG, llama_factory.translate)
     if _AXOLOTL_ALONE.intersection(names):
-        from trainer.recipe.importers import axolotl, axolotl_keys
+        from trainer.recipe.importers.axolotl import config as axolotl
+        from trainer.recipe.importers.axolotl import keys as axolotl_keys
 
         return Importer("Axolotl", axolotl_keys.CONFIG, axolotl.translate)
     return None

@@ -1,0 +1,1 @@
+"""Run recipes on Kubernetes and Slurm."""

@@ -1,0 +1,1 @@
+"""Ways to hold fewer activations, none of which changes the result."""

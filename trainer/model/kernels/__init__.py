@@ -1,0 +1,1 @@
+"""Faster forms of plain operations, and the checks that admit them."""

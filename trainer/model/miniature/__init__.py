@@ -1,0 +1,1 @@
+"""Small models of real architectures, for smoke runs, the probe and tests."""

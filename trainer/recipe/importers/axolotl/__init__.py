@@ -1,0 +1,1 @@
+"""Read Axolotl's configs as recipes."""

@@ -1,0 +1,1 @@
+"""Read LLaMA-Factory's configs as recipes."""

@@ -1,1 +1,0 @@
-"""Keep the names of earlier releases working. `table` lists them, and `finder` serves them."""

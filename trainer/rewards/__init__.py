@@ -1,0 +1,1 @@
+"""Score replies, with the built-in rewards and users' functions."""

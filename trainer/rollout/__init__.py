@@ -1,0 +1,1 @@
+"""Sample the examples of on-policy training."""

@@ -1,0 +1,1 @@
+"""The checks before a run, which need none of its weights."""

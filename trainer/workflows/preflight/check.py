@@ -1,0 +1,314 @@
+"""Check the recipe, the model, the machine and the data, the quickest first, before any weight is fetched."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from pydantic import Field
+
+from trainer.batching.partition import duration, partition
+from trainer.batching.savings import sharing_saves
+from trainer.batching.schedule import Schedule
+from trainer.console import say, warn
+from trainer.data import sources
+from trainer.data.chat.render import Renderer
+from trainer.data.chat.template import choose
+from trainer.data.corpus import Corpus, Prepared, find_sources, open_corpus, prepare_found
+from trainer.data.store import Problem
+from trainer.data.summary import Summary, headline, listed, objection, summarize
+from trainer.engine.job import Job, partitioning_for
+from trainer.engine.strategies.zero_config import users_config
+from trainer.errors import UnfitError
+from trainer.families import KNOWN_MODELS
+from trainer.launch.topology import Topology, find_topology
+from trainer.model.loading.source import ModelSource, find_model
+from trainer.model.loading.teacher import find_teacher
+from trainer.plan.machine import Machine
+from trainer.plan.memory import Footprint, dtype_for
+from trainer.plan.optimizers import require_pairing
+from trainer.plan.sizes import Sizes
+from trainer.recipe.objectives import Sampling
+from trainer.recipe.schema import Recipe
+from trainer.run.directory import on_ranks
+from trainer.run.manifest import Manifest
+from trainer.storage import hub
+from trainer.workflows.preflight.evaluation import plan_evaluations, require_known_metrics
+from trainer.workflows.preflight.second_model import check_labelled_steps, with_second_model
+from trainer.workflows.preflight.start_from import with_start
+from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
+from trainer.workflows.preflight.vllm_server import require_servable, require_server
+
+
+@dataclass(frozen=True)
+class Pins:
+    """The Hub commits of a run's first start, to which every later start keeps."""
+
+    model: str | None = None
+    data: Mapping[str, str] = field(default_factory=dict)
+    earlier: Manifest | None = None
+    teacher: str | None = None
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    renderer: Renderer
+    train: Prepared
+    held_out: Prepared | None
+    notes: list[str]
+    chat_template: str | dict[str, str] | None  # to save with the result
+
+
+class Check(Summary):
+    """What `trainer check` has found."""
+
+    ok: bool
+    trainable_parameters: int
+    strategy: str
+    dtype: str
+    objection: str | None = Field(exclude=True)  # why the data is unfit
+
+
+class UnfitDataError(UnfitError):
+    """The data is unfit. `problems` has the bad rows, each with its `source` and `message`."""
+
+    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(message)
+        self.problems = problems
+
+
+def check(recipe: Recipe, machine: Machine) -> Check:
+    """Check all that a run on `machine` would. Unfit rows are returned as problems, and anything else is raised."""
+    topology = find_topology(None, len(machine.gpus))
+    job = preflight(with_batch_size(recipe, topology), topology, machine, Pins(), must_fit=False)
+    found = job.summary.model_dump() | job.choices.model_dump(include={"strategy", "dtype"})
+    reason = objection(job.summary, recipe.data.on_bad_row)
+    if reason is None:
+        require_server(job, must_answer=False)
+    if reason and not job.summary.problems:
+        found["problems"] = [dict(zip(("source", "message"), reason.split(": ", 1), strict=True))]
+    return Check(**found, ok=reason is None, trainable_parameters=job.sizes.trainable, objection=reason)
+
+
+def require_fit_data(summary: Summary, recipe: Recipe) -> None:
+    """Say what the data holds and what is left out of it, or raise what is wrong with it."""
+    for line in headline(summary):
+        say(line)
+    if reason := objection(summary, recipe.data.on_bad_row):
+        raise UnfitError(reason)
+    if summary.problems:
+        say(listed(summary.problems))
+
+
+def with_batch_size(recipe: Recipe, topology: Topology, earlier: Manifest | None = None) -> Recipe:
+    """Multiply a batch size for each rank by the ranks of the first start, so that it then stays fixed."""
+    return on_ranks(recipe, earlier.starts[0].world_size if earlier and earlier.starts else topology.ranks)
+
+
+def with_examples_per_step(recipe: Recipe, corpus: Corpus, earlier: Manifest | None = None) -> Recipe:
+    """Turn `batch_tokens` into the number of examples that hold so many on average. A run keeps its first start's."""
+    if (wanted := recipe.training.batch_tokens) is None or not len(corpus.train):
+        return recipe
+    if corpus.train.sampling:
+        raise UnfitError(
+            "training.batch_tokens: the length of sampled replies is not known beforehand. Set training.batch_size, "
+            "which counts prompts."
+        )
+    mean = float(corpus.train.column("tokens").mean())
+    size = max(1, min(round(wanted / mean), len(corpus.train)))
+    if earlier and earlier.recipe.training.batch_tokens == wanted:
+        size = earlier.recipe.training.batch_size
+    say(f"Batch: {size:,} examples of {mean:,.0f} tokens on average, for {wanted:,} tokens a step")
+    return recipe.changed("training", batch_size=size)
+
+
+def check_local_sources(recipe: Recipe) -> None:
+    """Report a mistyped path at once, before the seconds that importing the libraries takes."""
+    data = recipe.data
+    for key, entries in (("data.train", data.train_sources()), ("data.eval", data.eval_sources() if data.eval else [])):
+        for source in entries:
+            if not hub.looks_like_id(source.path) or sources.format_of(source.path):
+                sources.find(source, key, {})
+
+
+def prepare_data(recipe: Recipe, source: ModelSource, pins: Pins) -> PreparedData:
+    tokenizer, config = source.tokenizer(), source.config().get_text_config()
+    templates = choose(recipe.data.chat_template, tokenizer)
+    renderer = Renderer(tokenizer, templates, recipe.data, config.vocab_size, recipe.objective.kind.name)
+    train, held_out = find_sources(recipe, pins.data)
+    prepared = prepare_found(train, renderer, recipe.trains_on_pairs, recipe.data.max_examples)
+    prepared_held_out = prepare_found(held_out, renderer, recipe.trains_on_pairs, None) if held_out else None
+    notes = [found.note for found in train + held_out if found.note]
+    tools_used = any(item.open().contents.counts.get("with_tools") for item in (prepared, prepared_held_out) if item)
+    if tools_used and renderer.templates.with_tools.extended:
+        notes.append(
+            "the chat template cannot express tools, so it is extended with <tool_call> and <tool_response> text "
+            "(the Hermes convention), and saved with the result"
+        )
+    return PreparedData(renderer, prepared, prepared_held_out, notes, renderer.templates.to_save(tools_used))
+
+
+def inspect_model(recipe: Recipe, source: ModelSource, machine: Machine, teacher: ModelSource | None = None) -> Sizes:
+    """Build and adapt the architecture on the meta device, and say what is trained."""
+    import torch
+
+    from trainer.model import adapters, measure
+    from trainer.model.adapters import targets
+    from trainer.model.loading import load
+    from trainer.objectives import attached_objective
+
+    if recipe.model.quantization != "none":
+        load.require_quantizable(source)
+    config = source.config()
+    model = load.empty_model(config, torch.float32, source.trust_remote_code)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    resolved = targets.resolve_targets(model, recipe.adapter, source.by_name) if recipe.adapter.type != "none" else None
+    require_servable(recipe, source, resolved)
+    with torch.device("meta"):
+        adapters.adapt(model, recipe.adapter, recipe.training.seed, source.by_name)
+        objective = attached_objective(recipe, model, source)
+    unfrozen = list(dict.fromkeys(name.rpartition(".")[0] for name in adapters.trained_parameters(model)))
+    sizes = measure.measure(model, parameters, load.DTYPES[dtype_for(recipe, machine)])
+    sizes.trainable += sum(parameter.numel() for parameter in objective.parameters() if parameter.requires_grad)
+
+    say(f"Model: {source.name} ({type(model).__name__}, {parameters:,} parameters)")
+    if recipe.adapter.trains_everything:
+        say(f"Trained: all {sizes.trainable:,} parameters of the language model")
+    elif resolved is None:
+        say(f"Trained: {sizes.trainable:,} parameters, in {targets.Targets(unfrozen, [], []).describe()}")
+    else:
+        kind = {"lora": "LoRA", "dora": "DoRA"}[recipe.adapter.type]
+        kind = f"rank-stabilized {kind}" if recipe.adapter.rslora else kind
+        say(f"Adapted: {sizes.trainable:,} parameters, {kind} rank {recipe.adapter.rank} on {resolved.describe()}")
+        if resolved.missing:
+            warn(
+                f"adapter.targets: this model has no {', '.join(resolved.missing)}. The targets `attention`, `mlp` and "
+                "`experts` fit any model."
+            )
+        if resolved.has_no_mlp:
+            say("Its feed-forward layers are all routed experts, which only the target `experts` adapts.")
+        if resolved.layers_without_attention:
+            warn(
+                f"{resolved.layers_without_attention} layers' attention is not adapted; the target `attention` has all."
+            )
+    return with_second_model(sizes, recipe, source, teacher, dtype_for(recipe, machine))
+
+
+def _packs(source: ModelSource, longest: int, whose: str = "") -> bool:
+    """Say why, if sequences of up to `longest` tokens cannot share a forward pass."""
+    from trainer.model.capabilities import capabilities_of
+
+    if reason := capabilities_of(source.config()).why_unpacked(longest):
+        say(f"One example a forward pass{whose}: {reason}.")
+    return reason is None
+
+
+def longest_example(recipe: Recipe, corpus: Corpus) -> int:
+    """Return the most tokens that cannot be split between micro-batches."""
+    if recipe.objective.kind.sides:
+        return max(int(store.records["tokens"].max(initial=1)) for store in corpus.stores)
+    return _longest_sequence(corpus)
+
+
+def _longest_sequence(corpus: Corpus) -> int:
+    reply = corpus.train.sampling.max_new_tokens if corpus.train.sampling else 0
+    return max(int(store.lengths.max(initial=1)) for store in corpus.stores) + reply
+
+
+def step_cost(recipe: Recipe, sizes: Sizes, corpus: Corpus, ranks: int) -> Callable[[str, int], float]:
+    """Make a function from a strategy and a micro-batch budget to the cost model's time for the first steps."""
+    schedule = Schedule.of(recipe, len(corpus.train))
+    first = range(1, min(2, schedule.steps_per_epoch) + 1)
+    steps = [[corpus.train.planned(at) for at in schedule.positions(step)] for step in first]
+
+    @cache
+    def cost(strategy: str, budget: int) -> float:
+        partitioning = partitioning_for(recipe, sizes, strategy, budget, ranks)
+        return sum(duration(partition(examples, partitioning), partitioning) for examples in steps)
+
+    return cost
+
+
+def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, must_fit: bool) -> Job:
+    """Run every check, and settle the job. Bad rows are not raised, but listed in its summary: see `objection`."""
+    strategy, zero_config = users_config(recipe.execution)
+    require_pairing(recipe, strategy)
+    if recipe.execution.attention not in ("auto", "sdpa") and not machine.gpus and must_fit:
+        raise UnfitError(f"execution.attention={recipe.execution.attention} needs an NVIDIA GPU. Set it to auto.")
+
+    def footprint(sizes: Sizes) -> Footprint:
+        return Footprint(recipe, sizes, machine, topology.ranks, topology.local_ranks)
+
+    if must_fit and (known := KNOWN_MODELS.get(recipe.model.name)):
+        count = known.parameters
+        footprint(Sizes(parameters=count, frozen=count, quantizable=count)).require_fit(strategy)
+    check_local_sources(recipe)
+    require_known_metrics(recipe)
+    recipe, start = with_start(recipe, pins.earlier)
+    source = find_model(recipe.model, pins.model)
+    source.by_name = pins.earlier is not None and pins.earlier.model.by_name
+    source.weight_files()
+    teacher = find_teacher(recipe, source, pins.teacher)
+    sizes = inspect_model(recipe, source, machine, teacher)
+    if must_fit:
+        footprint(sizes).require_fit(strategy)
+    elif reason := footprint(sizes).shortfall(strategy):
+        warn(f"the run would not start here: {reason}")
+
+    data = prepare_data(recipe, source, pins)
+    corpus = open_corpus(recipe, data.train, data.held_out)
+    recipe = with_examples_per_step(recipe, corpus, pins.earlier)
+    longest = _longest_sequence(corpus)
+    if recipe.objective.entry.mismatches:  # the longest prompt may meet the longest answer
+        longest = min(2 * longest, recipe.data.max_length)
+    _require_room_for(longest, source, recipe.objective.sampling)
+    if teacher:
+        _require_room_for(longest, teacher, recipe.objective.sampling, "the teacher")
+    sizes.packs = _packs(source, longest) and (teacher is None or _packs(teacher, longest, ", for the teacher"))
+    check_labelled_steps(recipe, corpus)
+    cost = step_cost(recipe, sizes, corpus, topology.ranks)
+    choices = footprint(sizes).choose(strategy, longest_example(recipe, corpus), cost)
+    partitioning = partitioning_for(recipe, sizes, choices.strategy, choices.micro_batch_tokens, topology.ranks)
+    summary = summarize(corpus, data.notes)
+    summary.sharing_saves = sharing_saves(corpus, Schedule.of(recipe, len(corpus.train)), partitioning)
+    schedule = Schedule.of(recipe, len(corpus.train))
+    if warning := schedule.warmup_warning(recipe.training.warmup) or schedule.decay_warning(recipe.training):
+        warn(warning)
+    job = Job(
+        recipe=recipe.changed("data", template_date=recipe.data.template_date or data.renderer.templates.date_written),
+        source=source,
+        sizes=sizes,
+        train=data.train,
+        held_out=data.held_out,
+        summary=summary,
+        chat_template=data.chat_template,
+        stop_tokens=corpus.train.store.contents.stops,
+        machine=machine,
+        ranks=topology.ranks,
+        choices=choices,
+        zero_config=zero_config,
+        start=start,
+        teacher=teacher,
+    )
+    if objection(summary, recipe.data.on_bad_row) is None:
+        job.evaluations = plan_evaluations(job, data.renderer)
+        warn_of_untrained_stops(job)
+    return job
+
+
+def _require_room_for(longest: int, source: ModelSource, sampling: Sampling | None, who: str = "the model") -> None:
+    config = source.config().get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit and longest > limit and sampling:
+        prompt = longest - sampling.max_new_tokens
+        ways = [f"objective.max_new_tokens={limit - prompt}"] * (prompt < limit)
+        ways += [f"data.max_length={limit - sampling.max_new_tokens}"] * (sampling.max_new_tokens < limit - 1)
+        raise UnfitError(
+            f"The longest prompt has {prompt:,} tokens and a reply up to {sampling.max_new_tokens:,}, and {who} "
+            f"was made for {limit:,} in all. "
+            + (f"Set {' or '.join(ways)}." if ways else "Lower objective.max_new_tokens and data.max_length.")
+        )
+    if limit and longest > limit:
+        cause = f"the data has a sequence of {longest:,} tokens, and {who} was made for {limit:,}"
+        if not getattr(config, "rope_parameters", None):  # learnt positions simply end
+            raise UnfitError(f"{cause.capitalize()}. Set data.max_length={limit}.")
+        warn(f"{cause}. Set data.max_length={limit}, unless you mean to extend it.")
