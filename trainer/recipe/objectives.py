@@ -108,36 +108,51 @@ class Sft(ObjectiveSettings):
 class Orpo(ObjectiveSettings):
     type: Literal["orpo"]
     beta: NonNegative = 0.1
+    """The weight of the odds ratio."""
     prompt_loss: bool = True
+    """Whether the likelihood term counts the prompt, as TRL's does."""
 
 
 class Dpo(ObjectiveSettings):
     type: Literal["dpo"]
     beta: Positive = 0.1
+    """The scale of the rewards."""
 
 
 class Simpo(ObjectiveSettings):
     type: Literal["simpo"]
     beta: Positive = 2.0
-    gamma: NonNegative = 0.5  # the margin by which the chosen answer's reward should lead
-    nll_weight: NonNegative = 0.0  # TRL's cpo_alpha
+    """The scale of the rewards."""
+    gamma: NonNegative = 0.5
+    """The margin by which the chosen answer's reward should lead."""
+    nll_weight: NonNegative = 0.0
+    """The weight of the chosen answer's likelihood, which is TRL's `cpo_alpha`."""
 
 
 class Kto(ObjectiveSettings):
     type: Literal["kto"]
     beta: Positive = 0.1
+    """The scale of the rewards."""
     desirable_weight: Positive = 1.0
+    """The weight of good answers."""
     undesirable_weight: Positive = 1.0
+    """The weight of bad answers."""
 
 
 class Distill(ObjectiveSettings):
     type: Literal["distill"]
     teacher: Text
+    """A Hub id, a folder or a bucket's address, as in `model.name`."""
     teacher_revision: Text | None = None
+    """The teacher's branch, tag or commit."""
     on_policy: bool = True
+    """True scores the student's own reply to each prompt; false scores the data's replies."""
     max_new_tokens: Count = 512
-    temperature: Positive = 1.0  # of sampling, and of both distributions in the loss
-    beta: Annotated[NonNegative, Field(le=1)] = 1.0  # 0 is the forward KL divergence, and 1 the reverse
+    """The most tokens of a sampled reply."""
+    temperature: Positive = 1.0
+    """Of sampling, and of both distributions in the loss."""
+    beta: Annotated[NonNegative, Field(le=1)] = 1.0
+    """0 is the forward KL divergence and 1 the reverse; between them is the generalized Jensen-Shannon one."""
 
     @property
     def sampling(self) -> Sampling | None:
@@ -153,13 +168,21 @@ class Grpo(ObjectiveSettings):
 
     type: Literal["grpo"]
     rewards: Rewards
+    """The functions that score a reply, each a name or `{name, weight, options, label}`."""
     samples: Annotated[Count, Field(ge=2)] = 8
+    """Replies to each prompt."""
     max_new_tokens: Count = 512
+    """The most tokens of a reply."""
     temperature: Positive = 1.0
+    """Of sampling, and of the log-probabilities in the loss."""
     beta: NonNegative = 0.0
-    scale_rewards: bool = True  # by their deviation within the group
-    mask_truncated: bool = False  # leave replies that were cut off out of the loss
+    """The weight of a KL term to the model that the run started from."""
+    scale_rewards: bool = True
+    """Divides a reply's advantage by its group's standard deviation."""
+    mask_truncated: bool = False
+    """Leaves replies that were cut off out of the loss; they still count in their group's mean."""
     sampler: Literal["trainer", "vllm"] = "trainer"
+    """`vllm` samples on the server at `execution.vllm_url`."""
 
     @property
     def sampling(self) -> Sampling:
@@ -183,13 +206,21 @@ class QuietStar(ObjectiveSettings):
 
     type: Literal["quiet_star"]
     n_ahead: Annotated[Count, Field(ge=2)] = 4
+    """A thought is a start marker, `n_ahead` − 3 sampled tokens and an end marker."""
     n_ahead_talk: Count = 4
+    """How many of the following tokens a thought is judged on."""
     n_passes: Count = 1
+    """Thoughts for each position. Above 1, their mean reward is the baseline."""
     beta: NonNegative = 0.01
+    """The weight of the REINFORCE term."""
     include_policy_loss: bool = True
+    """False leaves that term out."""
     use_start_thought_token: bool = True
+    """False puts a sampled token in the start marker's place."""
     use_end_thought_token: bool = True
+    """False puts a sampled token in the end marker's place."""
     optimize_lm_head_only_at_start: bool = False
+    """Detaches the head and the plain states everywhere but in the base loss."""
 
     @property
     def sampled_tokens(self) -> int:

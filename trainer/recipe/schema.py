@@ -1,4 +1,4 @@
-"""Every recipe key, with its type, limits and default. docs/reference/recipes.md describes them."""
+"""Every recipe key, with its type, limits and default. docs/reference/recipe-keys.md is written from this."""
 
 from datetime import date
 from pathlib import Path
@@ -50,12 +50,19 @@ Tracker = Literal["tensorboard", "wandb", "trackio", "mlflow"]
 
 class Model(Section):
     name: Text
+    """A Hub id, a folder, a bucket's address, `miniature:FAMILY` or `miniature:of:MODEL`."""
     revision: Text | None = None
+    """A branch, tag or commit. It is pinned to a commit at the first start."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of frozen weights and arithmetic; `auto` is bf16 on a GPU. Trained weights and gradients are always fp32."""
     quantization: Literal["none", "nf4", "int8"] = "none"
+    """Keeps frozen weights in 4 or 8 bits, routed experts included."""
     trust_remote_code: bool = False
+    """Lets the model's own Python code run."""
     add_tokens: Names = []
+    """New tokens, whose rows are trained."""
     special_tokens: dict[Literal["bos", "eos", "pad", "unk"], Text] = {}
+    """The tokenizer's `eos`, `bos`, `pad` and `unk` tokens."""
 
     @model_validator(mode="before")
     @classmethod
@@ -67,16 +74,27 @@ class Model(Section):
 
 class Adapter(Section):
     type: Literal["lora", "dora", "none"] = "lora"
+    """`none` is a full fine-tune of the language model."""
     rank: Count = 16
+    """The rank of each update."""
     alpha: Positive = 32
+    """The update is scaled by alpha / rank."""
     dropout: Share = 0.0
+    """The share of an adapter's inputs that are dropped."""
     rslora: bool = False
+    """Scales the update by alpha / √rank instead."""
     targets: Annotated[Modules, Field(min_length=1)] = ["attention", "mlp"]
+    """What is adapted: groups, the ends of modules' names, or `re:` and a regular expression."""
     missing_targets: Literal["error", "skip"] = "error"
+    """`skip` allows a target that matches nothing, as long as another matches."""
     layers: Annotated[list[Annotated[int, BeforeValidator(no_boolean)]], Field(min_length=1)] | None = None
+    """The only layers that are adapted or trained, counted from 0; -1 is the last."""
     train_modules: Modules = []
+    """Modules that are trained whole, like `embed_tokens` and `lm_head`."""
     train_only: Modules = []
-    start_from: Text | None = None  # its type, rank, alpha and targets then take the place of these
+    """Without an adapter, the only weights that are trained."""
+    start_from: Text | None = None
+    """A run, checkpoint or PEFT adapter to start from. Its type, rank, alpha and targets replace these."""
 
     @property
     def trains_everything(self) -> bool:
@@ -96,16 +114,22 @@ class DatasetInfo(Section):
     """Where LLaMA-Factory's dataset_info.json is, and the stage for which a data set in it is read."""
 
     dir: Text
+    """The folder of dataset_info.json."""
     stage: Literal["pt", "sft", "dpo", "kto"]
+    """LLaMA-Factory's stage."""
 
 
 class Source(Section):
     """One entry of `data.train` or `data.eval`. What it leaves out comes from the `data` section."""
 
     path: Text
+    """A file, folder, glob, bucket's address, Hub id or `sample:NAME`."""
     name: Text | None = None
+    """Its name in counts and in held-out losses."""
     weight: Positive = 1.0
+    """How often each of its examples occurs in an epoch."""
     max_examples: Count | None = None
+    """Reads only its first rows."""
     files: Text | None = None
     config: Text | None = None
     split: Split | None = None
@@ -120,7 +144,8 @@ class Source(Section):
     message_keys: dict[Text, Text] | None = None
     roles: Roles | None = None
     transform: Text | None = None
-    dataset_info: DatasetInfo | None = None  # `path` is then a name in that file
+    dataset_info: DatasetInfo | None = None
+    """Makes `path` a name in LLaMA-Factory's dataset_info.json."""
 
     @property
     def place(self) -> str:
@@ -143,38 +168,71 @@ Sources = Annotated[_One | _Many, Discriminator(_shape)]
 
 class Data(Section):
     train: Sources
+    """One source or a list: files, folders, globs, buckets' addresses, Hub ids or `sample:NAME`."""
     eval: Sources | None = None
+    """The held-out sources."""
     eval_fraction: Share = 0.0
+    """Holds out this share of the training rows, chosen by the seed."""
     eval_rows: Count | None = None
+    """Holds out this many of the training rows, chosen by the seed."""
     config: Text | None = None
+    """The configuration of a data set on the Hub."""
     files: Text | None = None
+    """A glob that picks the training files within a folder or a Hub repository."""
     split: Split = "train"
+    """The split that is trained on, with a slice if wanted, like `train[:90%]`."""
     eval_split: Split | None = None
+    """The split that is held out. `auto` takes `test`, else `validation`, else none."""
     revision: Text | None = None
+    """A branch, tag or commit of a data set on the Hub."""
     columns: dict[Column, Text] = {}
+    """The file's own names for our columns, like `{prompt: source, response: target}`."""
     system: Text | None = None
+    """A system prompt, which may name columns in braces."""
     prompt_format: Text | None = None
+    """Builds the user's turn from the columns that it names in braces."""
     response_format: Text | None = None
+    """Builds the assistant's turn from the columns that it names in braces."""
     ignore: Names = []
+    """Columns and keys to leave out, which would otherwise make a row bad."""
     prompt_fallbacks: Names | None = None
+    """Formats that are tried in turn where a column of `prompt_format` is missing or empty."""
     other_columns: OtherColumns | None = None
+    """`ignore` reads only the columns that `columns` and the formats name."""
     message_keys: dict[Text, Text] | None = None
+    """The file's own names for a message's keys, like `{role: speaker, content: text}`."""
     roles: Roles | None = None
+    """Our name for each of the file's roles, or null to leave its messages out."""
     transform: Text | None = None
+    """A function that rewrites each row, as `FILE.py:NAME` or `package.module:NAME`."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
+    """What makes one document in a plain text file."""
     chat_template: Text = "auto"
+    """`auto`, a template's name, a Jinja file, or the template itself."""
     template_arguments: dict[Text, JsonValue] = {}
-    template_date: date | None = None  # None is the day of the run's first start
+    """Values for the chat template, like `{enable_thinking: false}`."""
+    template_date: date | None = None
+    """The date that a chat template writes. Null is the day of the run's first start."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
+    """Which turns are trained: all of the assistant's, its last, or every token."""
     max_length: Annotated[Count, Field(ge=2)] = 4096
+    """The most tokens of an example."""
     min_length: Count | None = None
+    """Leaves out training examples of fewer tokens."""
     max_prompt_length: Count | None = None
+    """Cuts a longer prompt from its start, keeping the first token."""
     overlong: Literal["truncate", "split", "drop", "error"] = "truncate"
+    """What becomes of a row that is longer than `max_length`."""
     on_bad_row: Literal["error", "skip"] = "error"
+    """`error` lists the bad rows and exits 2; `skip` leaves them out and counts them."""
     on_changed_tokens: Literal["error", "continue"] = "error"
+    """`continue` resumes a stopped run whose unchanged files now give other tokens."""
     max_examples: Count | None = None
+    """Reads only so many rows, counted from the start of the list of sources."""
     deduplicate: bool = False
+    """Leaves out training examples whose tokens repeat an earlier one's."""
     shuffle: bool = True
+    """False trains the examples in the order of the files."""
 
     @property
     def template_file(self) -> Path | None:
@@ -202,25 +260,45 @@ class Data(Section):
 
 class Training(Section):
     epochs: Positive = 1
+    """Passes over the data; it may be a fraction."""
     max_steps: Count | None = None
+    """The number of optimizer steps, in place of `epochs`."""
     batch_size: Count = 16
+    """Examples in an optimizer step, over all ranks."""
     batch_size_per_rank: Count | None = None
+    """In place of `batch_size`: multiplied by the ranks of the first start, and then fixed."""
     batch_tokens: Count | None = None
+    """In place of `batch_size`: tokens in a step, turned into a number of examples at the first start."""
     batch_tokens_per_rank: Count | None = None
+    """The same for each rank of the first start."""
     optimizer: Optimizer = "adamw"
+    """What updates the layers' matrices. Embeddings, the head, norms and biases always get AdamW."""
     betas: Annotated[list[Share], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """AdamW's decay rates."""
     epsilon: Positive = 1e-8
+    """AdamW's epsilon."""
     learning_rate: NonNegative = 2e-4
+    """The rate after the warm-up. Some objectives have a lower default."""
     min_learning_rate: NonNegative = 0.0
+    """What the schedule decays to."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """`wsd` is warm-up, stable, decay."""
     warmup: ShareOrSteps = 0.03
+    """Below 1 a share of the run, else steps. It starts from a rate of 0, so a run of one step has none."""
     decay: ShareOrSteps = 0.1
+    """The end of `wsd`: below 1 a share of the run, else steps."""
     decay_shape: Literal["cosine", "linear", "1-sqrt"] = "cosine"
+    """The curve of the end of `wsd`."""
     weight_decay: NonNegative = 0.0
+    """It applies to matrices alone."""
     max_grad_norm: NonNegative | None = 1.0
+    """The norm that gradients are clipped to; 0 or null turns clipping off."""
     max_loss: Positive | None = None
+    """The run fails when its loss stays above this. It can change in mid-run."""
     max_loss_patience: Count = 3
+    """For how many steps in a row, counted across resumes."""
     seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(no_boolean)] = 42
+    """Of the adapter, the data's order, sampling and dropout."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -234,11 +312,17 @@ class Training(Section):
 
 class Evaluation(Section):
     metrics: Names = []
+    """Scores of generated replies: built-in names, `FILE.py:NAME` or `package.module:NAME`."""
     rows: Count = 64
+    """How many held-out examples get a reply: the first ones, from each source in turn."""
     max_new_tokens: Count | None = None
+    """Of a reply. Null is `objective.max_new_tokens`, or twice the data's reply plus 64."""
     best: Text | None = None
+    """The metric that picks the checkpoint for final/, like `eval_loss`. Null takes the last step."""
     higher_is_better: bool | None = None
+    """The direction of `best`, in place of the metric's own."""
     patience: Count | None = None
+    """Stops the run after so many evaluations without a new best."""
 
     @property
     def figures(self) -> list[str]:
@@ -257,16 +341,27 @@ class Evaluation(Section):
 
 class Execution(Section):
     strategy: Literal["auto", Strategy] = "auto"
+    """How weights, gradients and optimizer state are spread over ranks."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
+    """The budget of a forward pass; a longer example goes alone."""
     share_prefixes: bool = True
+    """Computes a prefix once for the examples that share it."""
     recompute: Literal["auto"] | bool | Annotated[int, Field(ge=2)] = "auto"
+    """Gradient checkpointing: on every layer, on none, or on a number of layers from 2 up."""
     offload: Literal["auto"] | bool = "auto"
+    """Keeps what checkpointed layers save in host memory."""
     tile_tokens: Literal["auto"] | Count | None = "auto"
+    """How many tokens the MLP and the experts take at a time; null for all."""
     attention: Literal["auto", "flash", "flash3", "varlen", "sdpa"] = "auto"
+    """The attention kernel."""
     deepspeed_config: Text | dict[str, Any] | None = None
+    """A ZeRO file, or its content. Its batch size, clipping, precision and optimizer are not used."""
     deterministic: bool = False
+    """Asks a GPU for reproducible kernels, which are slower."""
     timeout_seconds: Positive = 600
+    """How long ranks may hang, a reward or a metric may take, and a vLLM server may be silent."""
     vllm_url: Text | None = None
+    """The address of the vLLM server that samples, like `http://127.0.0.1:8000`."""
 
     @field_validator("vllm_url")
     @classmethod
@@ -288,18 +383,31 @@ class Execution(Section):
 
 class Output(Section):
     dir: Text
+    """The run directory; by default `runs/NAME`."""
     log_every: Count = 10
+    """Steps between lines in a log and in trackers."""
     eval_every: Literal["epoch"] | ShareOrSteps | None = 500
+    """Steps, a share of the run, or each epoch. The last step is always evaluated."""
     save_every: Literal["epoch"] | ShareOrSteps | None = 500
+    """Steps, a share of the run, or each epoch. The last step is always saved."""
     save_minutes: Positive | None = 30
+    """Saves by the clock too."""
     keep: Count | None = 3
+    """How many checkpoints are kept; null keeps all."""
     trackers: Annotated[list[Tracker], BeforeValidator(as_list)] = []
+    """Where the metrics are sent, beside metrics.jsonl."""
     tracker_project: Text | None = None
+    """The trackers' project, or MLflow's experiment."""
     tracker_entity: Text | None = None
+    """The team or user in Weights & Biases."""
     tracker_run: Text | None = None
+    """The run's name in the trackers."""
     hub_repo: Text | None = None
+    """The Hub repository that gets the checkpoints and the result: `org/name`, or a bare name."""
     hub_private: bool = True
+    """Whether a new repository is private. One that is already public is refused unless this is false."""
     remote: Text | None = None
+    """An `s3://` or `gs://` folder that keeps a copy of the run."""
 
     @field_validator("remote")
     @classmethod
@@ -311,7 +419,9 @@ class Output(Section):
 
 class Recipe(Section):
     name: Annotated[str, Field(pattern=r"^[^/\\]+$")]
+    """Names the run; by default the recipe file's name."""
     plugins: Names = []
+    """Python files or modules with objectives and callbacks of your own."""
     model: Model
     adapter: Adapter = Adapter()
     objective: Objective = Sft()
