@@ -2,7 +2,7 @@
 #
 # The image is the latest that `make build` has left on the node. To name your registry, and the image by its content:
 #   make push REGISTRY=registry.example.com/team
-#   sed "s|: recipe-trainer:0.1.0$|: $(make -s image-name REGISTRY=registry.example.com/team)|" k8s/pools/eks.yaml | kubectl apply -f -
+#   sed "s|: recipe-trainer:0.2.0$|: $(make -s image-name REGISTRY=registry.example.com/team)|" k8s/pools/eks.yaml | kubectl apply -f -
 # The recipe's data is private, so the namespace needs a secret. WANDB_API_KEY is optional.
 #   kubectl create secret generic trainer-secrets --from-literal=HF_TOKEN=... --from-literal=WANDB_API_KEY=...
 # `kubectl delete -f` on this file deletes the claim, and the run on it. `trainer k8s delete` keeps both.
@@ -51,7 +51,7 @@ spec:
         spec:
           containers:
           - name: pytorch
-            image: recipe-trainer:0.1.0
+            image: recipe-trainer:0.2.0
             args:
             - train
             - zen-coder-flash
@@ -65,7 +65,7 @@ spec:
             - name: TRAINER_CACHE
               value: /workspace/cache/recipe-trainer
             - name: TRAINER_IMAGE
-              value: recipe-trainer:0.1.0
+              value: recipe-trainer:0.2.0
             - name: TRAINER_SECRET_NAME
               value: trainer-secrets
             - name: TRAINER_GPUS
