@@ -61,8 +61,8 @@ FROM libraries
 COPY --from=package /staged/opt/venv /opt/venv
 
 ARG BASE_IMAGE
-ARG VERSION=0.1.0
-ARG TAG=0.1.0
+ARG VERSION=0.2.0
+ARG TAG=0.2.0
 ARG REVISION=unknown
 LABEL org.opencontainers.image.title="recipe-trainer" \
     org.opencontainers.image.description="Fine-tune language models from short recipes." \

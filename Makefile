@@ -11,7 +11,7 @@ SMOKE_FLAG = $(if $(filter-out 0,$(SMOKE)),--smoke)
 export PYTHON
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train test test-slow test-cluster test-image lint lint-workflows lint-image lock manifests image-name build push deploy bench soak gpu-check
+.PHONY: help setup train test test-slow test-cluster test-image lint lint-workflows lint-image lock docs reference manifests image-name build push deploy bench soak gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -58,6 +58,12 @@ lint-image: .venv/.dev ## Run hadolint, and check that the lock files match pypr
 
 lock: .venv/.dev ## Write requirements/*.txt again; ARGS=--upgrade moves the unpinned packages
 	$(BIN)/python scripts/lock.py $(ARGS)
+
+docs: .venv/.dev ## Build the manual into site/; a broken link or a page that no menu lists fails it
+	$(BIN)/mkdocs build --strict
+
+reference: .venv/.base ## Write the manual's lists of recipe keys and of commands again
+	$(BIN)/python scripts/reference.py
 
 manifests: .venv/.base ## Write k8s/ again
 	$(BIN)/python scripts/manifests.py
