@@ -20,9 +20,23 @@ RELAY_VARIABLE, RELAY_MARK = "TRAINER_RELAY", "\x1e"  # a child of the Python AP
 _logger = logging.getLogger("trainer")
 _in_api_call = ContextVar("in_api_call", default=False)
 _LABELS = "TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY"
-_SECRET_NAME = re.compile(rf"({_LABELS})$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    rf"({_LABELS}|PASSWD|PASSPHRASE|AUTHORIZATION|(API|SECRET|PRIVATE|AUTH|OPENAI|ANTHROPIC)[_-]?KEYS?)$", re.IGNORECASE
+)
+# A tokenizer's tokens are named like credentials.
+_VOCABULARY_NAME = re.compile(r"(^|_)(BOS|EOS|EOT|PAD|UNK|SEP|CLS|MASK|STOP|START|END|SPECIAL)_?TOKEN$", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _WORD = re.compile(r"[A-Za-z][a-z]*(_[a-z]+)?")
 _SECRET_SHAPE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Tell by its name whether a variable or an option holds a credential."""
+    if not value or _VOCABULARY_NAME.search(name):
+        return False
+    if name.upper().endswith("TOKEN") and _SPECIAL_TOKEN.fullmatch(value):
+        return False
+    return _SECRET_NAME.search(name) is not None
 
 
 def redact(text: str) -> str:
@@ -32,7 +46,8 @@ def redact(text: str) -> str:
     like `password=`. One of digits alone does not go from within a number.
     """
     for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(secret := value.strip()) >= 8:
+        secret = value.strip()
+        if len(secret) >= 8 and is_credential(name, secret):
             pattern = "|".join(map(re.escape, (json.dumps(secret, ensure_ascii=False)[1:-1], secret)))
             if len(secret) <= 16 and _WORD.fullmatch(secret):
                 text = re.sub(rf"((?i:{_LABELS})(?:=|: ))(?:{pattern})\b", r"\1[redacted]", text)

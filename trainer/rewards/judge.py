@@ -16,6 +16,7 @@ from trainer.data.examples import Message
 from trainer.errors import TrainerError, UnfitError
 from trainer.generation.replies import CallSyntax, calls_of, read_reply
 from trainer.recipe import rewards as named
+from trainer.recipe.credentials import expanded
 from trainer.recipe.rewards import BUILT_IN, Reward
 from trainer.rewards import graders, grading
 from trainer.rewards.worker import Call, Fault, Returned, Worker
@@ -190,7 +191,7 @@ class Judge:
         }
         columns = {name: [case.row.get(name) for case in cases] for name in names}
         seed = xxhash.xxh32_intdigest(repr((state.global_step, cases[0].prompt_ids, own["completion_ids"])).encode())
-        return Call(len(batch), {"references": answers} | columns | reward.options | own, seed)
+        return Call(len(batch), {"references": answers} | columns | expanded(reward.options) | own, seed)
 
     def _run(
         self, reward: Reward, calls: list[Call], batches: Sequence[Batch], poll: Callable[[], None]

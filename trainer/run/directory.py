@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from trainer import errors
 from trainer.console import redact, say, warn
 from trainer.errors import UnfitError
-from trainer.recipe import text
+from trainer.recipe import credentials, text
 from trainer.recipe.rewards import placeless
 from trainer.recipe.schema import Recipe
 from trainer.run import checkpoints, reference
@@ -62,6 +62,7 @@ def with_batch_of(recipe: Recipe, stored: Recipe) -> Recipe:
 
 
 def recipe_differences(before: Recipe, now: Recipe) -> list[str]:
+    before, now = credentials.without_credentials(before), credentials.without_credentials(now)
     lines, free = [], _FREE
     if before.adapter.start_from and now.adapter.start_from:  # which is compared by hash too
         free = _FREE | {"adapter": {"start_from", *START_DECIDES}}

@@ -1,7 +1,9 @@
 """manifest.json: all that is needed to resume a run, or to run it again."""
 
+import json
 import os
 import platform
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -13,7 +15,7 @@ from trainer import __version__
 from trainer.console import redact
 from trainer.errors import UnfitError
 from trainer.recipe.schema import Recipe
-from trainer.run.template_date import date_in_examples
+from trainer.run import migrations
 from trainer.storage.files import file_digest, shipped, write_whole
 
 FORMAT = 1
@@ -64,7 +66,7 @@ class ModelPin(_Record):
     name: str
     revision: str | None  # the Hub's commit
     hash: str  # that commit, or a hash of a local folder's config and weights
-    by_name: bool = True  # whether the run began when targets were found by name: see docs/reference/models.md
+    by_name: bool = False  # whether the run began when targets were found by name: see docs/reference/models.md
 
 
 class DataPin(_Record):
@@ -96,6 +98,18 @@ class Manifest(Environment):
     starts: list[Start] = []
     tokens_changed_at: list[int] = []  # the steps after which the same files gave other tokens
 
+    @property
+    def release(self) -> str:
+        """The version of recipe-trainer that began the run."""
+        return self.versions["recipe-trainer"] or ""
+
+    def as_begun(self, recipe: Recipe) -> Recipe:
+        """Return a command's recipe with the values that this run fixed when it began, where the command has none."""
+        recipe = migrations.with_earlier_defaults(recipe, self.recipe, self.release)
+        if recipe.data.template_date is None:
+            recipe = recipe.changed("data", template_date=self.recipe.data.template_date)
+        return recipe
+
     def text(self) -> str:
         return redact(self.model_dump_json(indent=2)) + "\n"
 
@@ -111,18 +125,15 @@ def read_manifest(run: Path) -> Manifest | None:
         written = _Format.model_validate_json(path.read_bytes()).format
         if written > FORMAT:
             raise UnfitError(f"{path} has format {written}, from a later recipe-trainer than {__version__}. Upgrade.")
-        return _with_template_date(Manifest.model_validate_json(path.read_bytes()), run)
+        stored = json.loads(path.read_bytes())
+        with suppress(LookupError, TypeError, AttributeError, ValueError):  # damage, which validation names
+            migrations.migrate_manifest(stored, run)
+        return Manifest.model_validate(stored)
     except ValidationError as error:
         cause = f"{'.'.join(map(str, error.errors()[0]['loc']))} {error.errors()[0]['msg']}".strip()
         raise UnfitError(
             f"{path} is not a run's manifest ({cause}).\nRestore it, or set another output.dir."
         ) from error
-
-
-def _with_template_date(manifest: Manifest, run: Path) -> Manifest:
-    if "template_date" not in manifest.recipe.data.model_fields_set and manifest.starts:
-        manifest.recipe = manifest.recipe.changed("data", template_date=date_in_examples(run, manifest.starts[0].time))
-    return manifest
 
 
 def require_manifest(run: Path) -> Manifest:

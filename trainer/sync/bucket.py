@@ -97,7 +97,7 @@ class Mirror:
         finished = theirs.status == "finished"
         if local is not None and (local.status == "finished" or not (steps or finished)):
             return
-        recipe = directory.with_batch_of(self._recipe, theirs.recipe)
+        recipe = directory.with_batch_of(theirs.as_begun(self._recipe), theirs.recipe)
         if lines := directory.recipe_differences(theirs.recipe, recipe):
             raise UnfitError(
                 f"output.remote: {self._remote.url} holds a run that differs from this one:\n"

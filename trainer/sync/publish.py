@@ -82,7 +82,7 @@ def before_start(recipe: Recipe, run: Path, restart: bool) -> None:
 def _fetch(remote: Remote, holding: Holding, recipe: Recipe, run: Path) -> None:
     assert holding.manifest is not None
     theirs = holding.manifest.recipe
-    recipe = directory.with_batch_of(recipe, theirs)
+    recipe = directory.with_batch_of(holding.manifest.as_begun(recipe), theirs)
     if lines := directory.recipe_differences(theirs, recipe):
         raise UnfitError(
             f"output.hub_repo: {remote.name} holds a run that differs from this one:\n"

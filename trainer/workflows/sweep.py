@@ -133,8 +133,8 @@ def _check(point: _Point, nproc: int | None, smoke: bool) -> bool:
     machine, run = this_machine(), point.entry.run
     topology, earlier = find_topology(nproc, len(machine.gpus)), read_manifest(run)
     recipe = with_batch_size(point.recipe, topology, earlier)
-    if earlier and recipe.data.template_date is None:
-        recipe = recipe.changed("data", template_date=earlier.recipe.data.template_date)
+    if earlier:
+        recipe = earlier.as_begun(recipe)
     try:
         with quietly():
             job = preflight(recipe, topology, machine, pins_of(earlier, recipe), must_fit=True)

@@ -74,13 +74,13 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
     # A smoke run in its default folder is there to be repeated; only an interrupted one is resumed.
     disposable = request.smoke and output.dir == default_smoke_dir(request.recipe) and not output.remote
     recipe = with_batch_size(with_plugins(request.recipe), topology, earlier)
+    pinned = request.replay_of or earlier
+    if pinned and not (disposable and pinned.smoke and pinned.status == "finished"):
+        recipe = pinned.as_begun(recipe)
     changes = directory.recipe_differences(earlier.recipe, recipe) if earlier else []
     if earlier and changes and not (disposable and earlier.smoke):
         raise directory.refusal(run, changes)
 
-    pinned = request.replay_of or earlier
-    if pinned and recipe.data.template_date is None:
-        recipe = recipe.changed("data", template_date=pinned.recipe.data.template_date)
     job = preflight(recipe, topology, machine, pins_of(pinned, recipe), must_fit=True)
     manifest = manifest_of(job, request.smoke)
     finished = earlier is not None and not (disposable and earlier.smoke) and has_whole_result(run, earlier)

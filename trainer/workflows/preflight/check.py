@@ -27,6 +27,7 @@ from trainer.plan.machine import Machine
 from trainer.plan.memory import Footprint, dtype_for
 from trainer.plan.optimizers import require_pairing
 from trainer.plan.sizes import Sizes
+from trainer.recipe.new_runs import require_fit_for_new_run
 from trainer.recipe.objectives import Sampling
 from trainer.recipe.schema import Recipe
 from trainer.run.directory import on_ranks
@@ -230,6 +231,8 @@ def step_cost(recipe: Recipe, sizes: Sizes, corpus: Corpus, ranks: int) -> Calla
 
 def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, must_fit: bool) -> Job:
     """Run every check, and settle the job. Bad rows are not raised, but listed in its summary: see `objection`."""
+    if pins.earlier is None:
+        require_fit_for_new_run(recipe)
     strategy, zero_config = users_config(recipe.execution)
     require_pairing(recipe, strategy)
     if recipe.execution.attention not in ("auto", "sdpa") and not machine.gpus and must_fit:

@@ -1,0 +1,67 @@
+"""Open what earlier releases stored. All that the package knows of their runs is here.
+
+A stored recipe lists every key that its release had. So a new key, or a new default, needs one row in
+`EARLIER_DEFAULTS`. A rule that only new runs must meet belongs in `recipe/new_runs.py`, and never in the schema.
+"""
+
+from datetime import date, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from trainer.console import say
+from trainer.recipe.rewards import renamed
+from trainer.recipe.schema import Recipe
+from trainer.run.examples import read_examples
+
+# For each release, the keys whose default has since changed or that it lacked, with the value that it behaved by.
+EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "0.1.0": {
+        "data.overlong": "truncate",
+    },
+}
+_MOVED_CODE = {"trainer.generation.noise:noise": "trainer.rewards.noise:noise"}
+_DATE_FORMATS = ("%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%B %d, %Y")
+_CACHE_DAYS = 366  # a run may have taken its tokens from a cache that is this much older
+
+
+def migrate_manifest(stored: dict[str, Any], run: Path) -> None:
+    """Bring the values of a stored manifest.json up to date, in place."""
+    recipe = stored["recipe"]
+    for name, value in EARLIER_DEFAULTS.get(stored["versions"]["recipe-trainer"], {}).items():
+        section, key = name.split(".")
+        recipe.setdefault(section, {}).setdefault(key, value)
+    # The first release told attention from MLP modules by their names, and did not quantize every expert.
+    stored["model"].setdefault("by_name", True)
+    if "template_date" not in recipe["data"] and stored.get("starts"):
+        recipe["data"]["template_date"] = _date_in_examples(run, stored["starts"][0]["time"])
+    for reward in recipe["objective"].get("rewards", []):
+        if isinstance(reward, dict) and reward["name"] in _MOVED_CODE:
+            reward["name"] = _MOVED_CODE[reward["name"]]
+            stored["objective_hash"] = None  # it covers the package's own file, which has changed with the move
+
+
+def with_earlier_defaults(recipe: Recipe, stored: Recipe, release: str) -> Recipe:
+    """Return `recipe` as the command meant it when `release` began the run whose recipe is `stored`.
+
+    Only a key that is at today's default takes the stored value, so a user's own change is still seen as one.
+    """
+    for name in EARLIER_DEFAULTS.get(release, {}):
+        section, key = name.split(".")
+        asked = getattr(recipe, section)
+        default = type(asked).model_fields[key].get_default(call_default_factory=True)
+        began_with = getattr(getattr(stored, section), key)
+        if getattr(asked, key) == default != began_with:
+            say(f"The run keeps {name}={began_with}, with which it began.")
+            recipe = recipe.changed(section, **{key: began_with})
+    if recipe.objective.scored_by:
+        rewards = renamed(recipe.objective.scored_by, lambda name: _MOVED_CODE.get(name, name))
+        recipe = recipe.changed("objective", rewards=rewards)
+    return recipe
+
+
+def _date_in_examples(run: Path, started: str) -> date:
+    """Find the date that the chat template wrote: the one in the first example that is nearest to the first start."""
+    first = datetime.fromisoformat(started).astimezone().date()
+    text = "".join(text for shown in read_examples(run)[:1] for text, _ in shown.spans)
+    days = (first - timedelta(days=earlier) for earlier in sorted(range(-1, _CACHE_DAYS), key=abs))
+    return next((day for day in days if any(day.strftime(form) in text for form in _DATE_FORMATS)), first)
