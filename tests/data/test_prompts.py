@@ -71,7 +71,7 @@ def test_a_long_prompt_loses_its_start_or_is_left_out_and_keeps_its_own_row():
 def test_a_group_that_fits_a_micro_batch_is_not_parted(ranks, lockstep):
     split = prepared([{"prompt": phrase(n, 20)} for n in range(4)])[0]
     groups = [split.planned(position) for position in range(4)]
-    parts = partition(groups, Partitioning(ranks, 190, True, True, False, 1e9, lockstep, grouped=True))
+    parts = partition(groups, Partitioning(ranks, 190, True, True, False, 1e9, lockstep))
 
     assert [len(micro.sequences) for rank in parts for micro in rank] == [8] * 4
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from tests.support.oracle import answer_log_probabilities, corpus_of, plain_model, reloaded
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, chats, column, manifest, pairs, tiny_recipe
-from trainer.data.examples import Tokens, Undesirable
+from trainer.data.examples import Tokens
 from trainer.model.loading.source import find_model
 from trainer.model.miniature.build import miniature_folder, twin_of
 from trainer.recipe.load import load_recipe
@@ -105,7 +105,7 @@ def test_ktos_baseline_is_over_each_whole_step(one_rank, case):
         kl = max(0, np.mean([*map(gained, mixed)]))
         for tokens in step:
             good = 1 / (1 + np.exp(-0.1 * (gained(tokens) - kl)))
-            losses.append(2 * good if isinstance(tokens, Undesirable) else 1 - good)
+            losses.append(1 - good if tokens.desirable else 2 * good)
 
     assert column(run, "eval_kl")[-1] > 0.1
     assert column(run, "eval_loss")[-1] == pytest.approx(np.mean(losses), rel=1e-4)

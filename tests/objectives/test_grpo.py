@@ -8,6 +8,7 @@ from datasets import Dataset
 from tests.support.learners import assert_same_gradients, gradients_of, learner_for, twin_of
 from tests.support.oracle import answer_log_probabilities
 from trainer.batching.partition import Partitioning
+from trainer.data.examples import Tokens
 from trainer.engine.batches import Batcher
 from trainer.generation.generate import Decoding, Reply, Request, generate
 from trainer.model.loading.source import find_model
@@ -54,7 +55,7 @@ def trl_loss(learner, tokenizer, groups, sampler_scores=None, **settings):
 
 def step_of(learner, examples, budget=20):
     """In several micro-batches, and without the replies that need no pass."""
-    work = Batcher(Partitioning(1, budget, True, True, False, 1e9, grouped=True), learner.objective, 0).work(examples)
+    work = Batcher(Partitioning(1, budget, True, True, False, 1e9), learner.objective, 0).work(examples)
     learner.zero_grad()
     losses = [learner(batch, work.counts)[0] for batch in work.batches]
     sum(losses).backward()
@@ -68,8 +69,13 @@ def parts(adapter, **settings):
     return learner, tokenizer, [tokenizer.encode(prompt) for prompt in PROMPTS], groups_of(tokenizer.eos_token_id)
 
 
+def untrained(prompt):
+    return Tokens(np.array(prompt), np.zeros(len(prompt), dtype=bool))
+
+
 def examples_of(learner, prompts, groups):
-    return [rewarded_group(*own, learner.objective.settings) for own in zip(prompts, groups, REWARDS, strict=True)]
+    given = zip(map(untrained, prompts), groups, REWARDS, strict=True)
+    return [rewarded_group(*own, learner.objective.settings) for own in given]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +102,7 @@ def test_another_samplers_replies_are_weighted_as_in_trl():
     twin, generator = twin_of(learner), np.random.default_rng(1)
     for prompt, group in zip(prompts, groups, strict=True):
         for at, reply in enumerate(group):
-            own = answer_log_probabilities(twin, sequence_of(prompt, reply)).detach().numpy()
+            own = answer_log_probabilities(twin, sequence_of(untrained(prompt), reply)).detach().numpy()
             scores = own + generator.normal(0, 0.1, len(own)) - 2 * (at == 1)  # the second is over the limit
             group[at] = Reply(reply.ids, reply.stopped, reply.stop, log_probabilities=scores.tolist())
     peer, wanted = trl_loss(learner, tokenizer, groups, [r.log_probabilities for group in groups for r in group])

@@ -1,5 +1,7 @@
 """SimPO and KTO equal TRL's trainers, which are given the step as one micro-batch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,12 +10,11 @@ from datasets import Dataset
 from tests.objectives.test_preferences import PAIRS, SETTINGS, padded, parts
 from tests.support.learners import CPU, assert_same_gradients, gradients_of, learner_for, step_of, twin_of
 from trainer.batching.mismatch import mismatched
-from trainer.data.examples import Undesirable
 from trainer.model.scorer import Batch
 from trainer.objectives.base import log_ratios
 from trainer.recipe.objectives import Kto, Simpo
 
-LABELLED = [(PAIRS[0][0],), *((Undesirable(bad.ids, bad.trained),) for _, bad in PAIRS[1:3]), (PAIRS[3][0],)]
+LABELLED = [(PAIRS[0][0],), *((replace(bad, desirable=False),) for _, bad in PAIRS[1:3]), (PAIRS[3][0],)]
 LABELLED += [(PAIRS[1][0],)]
 
 
@@ -52,7 +53,7 @@ def test_kto(raised):
     peer = KTOTrainer(args=config, ref_model=twin_of(learner).unload(), **parts(learner) | {"train_dataset": rows})
     answers = [s.ids[s.trained].tolist() for (s,) in LABELLED]
     rows = [
-        {"prompt_ids": s.ids[~s.trained].tolist(), "label": not isinstance(s, Undesirable)}
+        {"prompt_ids": s.ids[~s.trained].tolist(), "label": s.desirable}
         | {"completion_ids": answers[at], "KL_completion_ids": answers[at - 1]}
         for at, (s,) in enumerate(LABELLED)
     ]

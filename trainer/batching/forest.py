@@ -35,6 +35,7 @@ class Forest:
 
 
 def common_start(first: Indexes, second: Indexes) -> int:
+    """Count the first tokens that two sequences have in common, given their `token_keys`."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
@@ -42,7 +43,7 @@ def common_start(first: Indexes, second: Indexes) -> int:
 
 def sorted_by_tokens(sequences: Sequence[Tokens]) -> list[int]:
     """Order the sequences so that each shares most with its neighbours."""
-    return sorted(range(len(sequences)), key=lambda index: sequences[index].ids.tobytes())
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].token_keys.tobytes())
 
 
 def lay_out(sequences: Sequence[Tokens], share: bool, score_all: Sequence[bool] | None = None) -> Forest:
@@ -54,10 +55,11 @@ def lay_out(sequences: Sequence[Tokens], share: bool, score_all: Sequence[bool] 
     count, whole_paths = 0, {}
     for index in order:
         sequence = sequences[index]
-        shared = common_start(previous, sequence.ids) if share else 0
+        token_keys = sequence.token_keys
+        shared = common_start(previous, token_keys) if share else 0
         own = len(sequence) - shared
         path = np.concatenate([path[:shared], np.arange(count, count + own)])
-        previous, count, whole_paths[index] = sequence.ids, count + own, path
+        previous, count, whole_paths[index] = token_keys, count + own, path
         if own:
             ids.append(sequence.ids[shared:])
             positions.append(np.arange(shared, len(sequence)))

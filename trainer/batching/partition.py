@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.batching.forest import common_start, sorted_by_tokens
-from trainer.data.examples import Example, Tokens
+from trainer.data.examples import Group, StepItem, Tokens
 
 # A shared token is not computed again, but its keys and values are gathered for each branch, which takes memory.
 GATHERED_TOKEN_SHARE = 1 / 16
 _WORTH_PARTING = 1.1  # a group's replies go to different ranks only if that makes the step this much faster
+
+_Unit = Sequence[Tokens]  # sequences that stay in one micro-batch
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,6 @@ class Partitioning:
     paired: bool  # an example's sequences must meet in one micro-batch
     crossover: float  # the context at which attention costs a token as much as the rest of the model does
     lockstep: bool = False  # ranks meet in every micro-batch, and so must all run the same number
-    grouped: bool = False  # an example's sequences are replies to one prompt, and stay together where they can
 
     def cost(self, length: NDArray[np.int64]) -> NDArray[np.float64]:
         """Return the cost of a sequence's first `length` tokens."""
@@ -48,21 +49,19 @@ class MicroBatch:
 class _Step:
     """A step's sequences in units that stay together, and how many first tokens any two have in common."""
 
-    def __init__(self, units: Sequence[Example], partitioning: Partitioning) -> None:
+    def __init__(self, units: Sequence[_Unit], partitioning: Partitioning) -> None:
         self.units, self.sequences = units, [sequence for unit in units for sequence in unit]
         self.starts = np.cumsum([0, *map(len, units)])
         self.lengths = [np.array([len(sequence) for sequence in unit]) for unit in units]
         order = sorted_by_tokens(self.sequences)
         self.place = np.argsort(order)
-        neighbours = [(self.sequences[a].ids, self.sequences[b].ids) for a, b in pairwise(order)]
-        self._adjacent = np.array(
-            [common_start(*two) if partitioning.share else 0 for two in neighbours], dtype=np.int64
-        )
+
+        def shared(first: Tokens, second: Tokens) -> int:
+            return common_start(first.token_keys, second.token_keys) if partitioning.share else 0
+
+        self._adjacent = np.array([shared(self.sequences[a], self.sequences[b]) for a, b in pairwise(order)], np.int64)
         # What each sequence shares within its own unit: a rejected answer has the chosen one's prompt.
-        self.inner = [
-            np.array([0, *(common_start(a.ids, b.ids) * partitioning.share for a, b in pairwise(unit))])
-            for unit in units
-        ]
+        self.inner = [np.array([0, *(shared(a, b) for a, b in pairwise(unit))]) for unit in units]
 
     def places(self, unit: int) -> NDArray[np.int64]:
         """Give the places of a unit's sequences in the order by tokens."""
@@ -132,37 +131,38 @@ class _Bins:
         return sorted(made, key=lambda micro: -micro.cost)
 
 
-def partition(examples: Sequence[Example], partitioning: Partitioning) -> list[list[MicroBatch]]:
-    """Split a step's examples into each rank's micro-batches."""
+def partition(examples: Sequence[StepItem], partitioning: Partitioning) -> list[list[MicroBatch]]:
+    """Split a step's examples into each rank's micro-batches. A group's sequences stay together where they can."""
     if not examples:
         return [[] for _ in range(partitioning.ranks)]
     if partitioning.paired:
-        return _partition_units(examples, partitioning)
+        return _partition_units([tuple(pair) for pair in examples], partitioning)
     singles = [(sequence,) for example in examples for sequence in example]
-    if not (partitioning.grouped and partitioning.share):
+    if not (isinstance(examples[0], Group) and partitioning.share):
         return _partition_units(singles, partitioning)
-    whole = _partition_units([piece for group in examples for piece in _pieces(group, partitioning)], partitioning)
+    pieces = [piece for group in examples for piece in _pieces(list(group), partitioning)]
+    whole = _partition_units(pieces, partitioning)
     if partitioning.ranks == 1:
         return whole
     parted = _partition_units(singles, partitioning)
     return parted if _WORTH_PARTING * duration(parted, partitioning) < duration(whole, partitioning) else whole
 
 
-def _pieces(group: Example, partitioning: Partitioning) -> list[Example]:
+def _pieces(group: list[Tokens], partitioning: Partitioning) -> list[list[Tokens]]:
     """Cut a group of replies into as few pieces as the budget allows, since each computes the prompt."""
     pieces: list[list[Tokens]] = []
     room = 0.0
     for sequence in (group[index] for index in sorted_by_tokens(group)):
-        shared = common_start(pieces[-1][-1].ids, sequence.ids) if pieces else 0
+        shared = common_start(pieces[-1][-1].token_keys, sequence.token_keys) if pieces else 0
         room -= len(sequence) - shared * (1 - GATHERED_TOKEN_SHARE)
         if room < 0:
             pieces.append([])
             room = partitioning.budget - len(sequence)
         pieces[-1].append(sequence)
-    return list(map(tuple, pieces))
+    return pieces
 
 
-def _partition_units(units: Sequence[Example], partitioning: Partitioning) -> list[list[MicroBatch]]:
+def _partition_units(units: Sequence[_Unit], partitioning: Partitioning) -> list[list[MicroBatch]]:
     step = _Step(units, partitioning)
     by_cost = np.argsort([-partitioning.cost(lengths).sum() for lengths in step.lengths], kind="stable").tolist()
     candidates = [_by_totals(step, by_cost, partitioning)]

@@ -1,11 +1,12 @@
 """Where a step's examples come from. The step loop asks a source, and never reads the corpus for them itself."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from trainer.batching.schedule import Schedule
 from trainer.data.corpus import Split
-from trainer.data.examples import Example
+from trainer.data.examples import Example, StepItem
 
 
 class ExampleSource(Protocol):
@@ -18,7 +19,7 @@ class ExampleSource(Protocol):
         Such a source is asked in the main thread, after the step before. Any other is asked a step ahead, in a thread.
         """
 
-    def examples(self, step: int) -> list[Example]: ...
+    def examples(self, step: int) -> Sequence[StepItem]: ...
 
     def figures(self) -> dict[str, Any]:
         """Return what the step's line should say of the examples that were given last."""

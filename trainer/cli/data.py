@@ -94,7 +94,7 @@ def preview(words: tuple[str, ...], config: str | None, smoke: bool, rows: int |
     recipe = load(words, config, smoke)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the data may hold what the terminal's encoding lacks
-    from trainer.data.examples import Undesirable, sequence_names
+    from trainer.data.examples import sequence_names
     from trainer.workflows.prepare import prepare
 
     corpus, tokenizer = prepare(recipe)
@@ -113,7 +113,7 @@ def preview(words: tuple[str, ...], config: str | None, smoke: bool, rows: int |
             )
         else:
             for tokens in example:
-                label = {"label": not isinstance(tokens, Undesirable)} if kind.has_label else {}
+                label = {"label": tokens.desirable} if kind.has_label else {}
                 click.echo(json.dumps({"source": source} | label | _record(tokens, tokenizer)))
 
 

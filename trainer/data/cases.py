@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from trainer.data.chat.render import Renderer, Tally
 from trainer.data.corpus import Split
-from trainer.data.examples import Conversation, Example, Message, Undesirable
+from trainer.data.examples import Conversation, Example, Message
 from trainer.data.formats.prompts import Prompt, to_prompt
 from trainer.data.prompt_rows import as_given, columns_of
 from trainer.data.sources import Found
@@ -79,10 +79,10 @@ def cases_of(
     for position in positions:
         if split.store.records["continues"][split.indexes[position]]:  # a later window of a text
             continue
-        if isinstance(split[position][0], Undesirable):  # which no reply should match
+        if not split[position][0].desirable:  # which no reply should match
             continue
         turn, goes_on = -1, False
-        for sequence in split[position][: 1 if paired else None]:
+        for sequence in split[position].sequences[: 1 if paired else None]:
             edges = np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False)).tolist()
             for start, end in zip(edges[::2], edges[1::2], strict=True):
                 if start == 1:  # a document, which answers no prompt
@@ -138,5 +138,6 @@ def _renders_as(prompt: Prompt | None, example: Example, renderer: Renderer) -> 
         return False
     conversation = Conversation([*prompt.messages, prompt.answer], prompt.tools, prompt.template_arguments)
     with suppress(RowError):
-        return any(np.array_equal(own.ids, example[0].ids) for own in renderer.example(conversation, Tally()) or ())
+        rendered = renderer.example(conversation, Tally()) or ()
+        return any(np.array_equal(own.token_keys, example[0].token_keys) for own in rendered)
     return False

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from trainer.data import sources
 from trainer.data.chat.render import Renderer
-from trainer.data.examples import Example, Tokens
+from trainer.data.examples import Example, Group, StepItem, Tokens, join
 from trainer.data.prepare import Input, prepare
 from trainer.data.store import Store
 from trainer.errors import UnfitError
@@ -52,14 +52,13 @@ class Split:
     def __getitem__(self, position: int) -> Example:
         return self.store[int(self.indexes[position])]
 
-    def planned(self, position: int) -> Example:
+    def planned(self, position: int) -> StepItem:
         """Return an example as large as it can be in training: a prompt gets made-up replies of the full length."""
         if self.sampling is None:
             return self[position]
-        prompt, length = self[position][0].ids, self.sampling.max_new_tokens
-        trained = np.arange(len(prompt) + length) >= len(prompt)
+        (prompt,), length = self[position], self.sampling.max_new_tokens
         replies = (np.resize([number % _ANY_VOCABULARY, 1], length) for number in range(self.sampling.samples))
-        return tuple(Tokens(np.append(prompt, reply), trained) for reply in replies)
+        return Group(tuple(Example.of(join(prompt, Tokens(ids, np.ones(length, dtype=bool)))) for ids in replies))
 
     def source(self, position: int) -> str:
         return self.store.source(int(self.indexes[position]))

@@ -20,7 +20,7 @@ def prompt_example(
     tally.counts["with_reference"] += prompt.answer is not None
     row = columns_of(values)
     record = {"prompt": as_given(prompt.messages, row), "row": row, "wanted": wanted, "wanted_ids": wanted_ids}
-    return (tokens,), json.dumps(record).encode()
+    return Example.of(tokens), json.dumps(record).encode()
 
 
 def columns_of(values: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Container, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,17 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from trainer.data.examples import Example, Tokens, Undesirable
+from trainer.data.examples import Example, Medium, Tokens
 from trainer.storage import files
 
 _TRAINED = np.uint32(1 << 31)  # a token and its flag share four bytes
-_UNDESIRABLE = np.uint32(1 << 30)  # on each token of such a sequence, so that the label is in its hash
+_HASHED_AS_BAD = np.uint32(1 << 30)  # how a bad answer's label enters its hash, by which stored runs are compared
 _TYPES: dict[str, np.dtype[Any]] = {
     "tokens": np.dtype("<u4"),
     "lengths": np.dtype("<u4"),  # of each sequence
+    "desirable": np.dtype("?"),  # of each sequence
+    "media": np.dtype([("start", "<u4"), ("length", "<u4"), ("digest", "<u8")]),
+    "media_counts": np.dtype("<u4"),  # of each sequence
     "rows": np.dtype("u1"),  # JSON for each example, where examples are prompts
     "row_lengths": np.dtype("<u4"),
     "examples": np.dtype(
@@ -51,19 +54,20 @@ class Contents(BaseModel):
     sizes: dict[str, int]
 
 
-def _packed(example: Example) -> bytes:
-    flags = (s.trained * _TRAINED | _UNDESIRABLE * isinstance(s, Undesirable) for s in example)
-    return b"".join((s.ids.astype("<u4") | own).tobytes() for s, own in zip(example, flags, strict=True))
+def _packed(sequence: Tokens) -> NDArray[np.uint32]:
+    return sequence.ids.astype("<u4") | sequence.trained * _TRAINED
 
 
-def _unpacked(packed: NDArray[np.uint32]) -> Tokens:
-    kind = Undesirable if packed[0] & _UNDESIRABLE else Tokens
-    return kind((packed & ~(_TRAINED | _UNDESIRABLE)).astype(np.int64), packed >= _TRAINED)
-
-
-def hash_of(example: Example) -> int:
-    """Return the hash that a store has for this example, unless it is a prompt, whose row counts too."""
-    return xxhash.xxh3_64_intdigest(_packed(example))
+def hash_of(example: Example, row: bytes = b"") -> int:
+    """Hash an example's tokens, mask, label and media, and the `row` that is kept beside a prompt."""
+    digest = xxhash.xxh3_64()
+    for sequence in example:
+        packed = _packed(sequence)
+        digest.update((packed if sequence.desirable else packed | _HASHED_AS_BAD).tobytes())
+        if sequence.media:
+            digest.update(sequence.token_keys.astype("<i8").tobytes())
+    digest.update(row)
+    return digest.intdigest()
 
 
 def pack(
@@ -73,20 +77,25 @@ def pack(
 
     `continuing` indexes those that come from the same row as the one before. `rows` has each prompt's record.
     """
-    tokens, lengths, records = [], [], []
+    sequences: list[Tokens] = []
+    records = []
     for index, (file, line, example) in enumerate(examples):
-        packed = _packed(example)
-        tokens.append(packed)
-        lengths += [len(sequence) for sequence in example]
-        targets = sum(sequence.targets for sequence in example)
-        digest = xxhash.xxh3_64_intdigest(packed + rows[index] if rows else packed)
-        records.append((file, line, len(example), len(packed) // 4, targets, digest, index in continuing))
+        sequences += example
+        tokens, targets = sum(map(len, example)), sum(sequence.targets for sequence in example)
+        digest = hash_of(example, rows[index] if rows else b"")
+        records.append((file, line, len(example), tokens, targets, digest, index in continuing))
+    arrays: dict[str, list[Any]] = {
+        "lengths": [len(sequence) for sequence in sequences],
+        "desirable": [sequence.desirable for sequence in sequences],
+        "media": [astuple(medium) for sequence in sequences for medium in sequence.media],
+        "media_counts": [len(sequence.media) for sequence in sequences],
+        "row_lengths": [len(row) for row in rows],
+        "examples": records,
+    }
     return {
-        "tokens": b"".join(tokens),
-        "lengths": np.array(lengths, dtype=_TYPES["lengths"]).tobytes(),
+        "tokens": b"".join(_packed(sequence).tobytes() for sequence in sequences),
         "rows": b"".join(rows),
-        "row_lengths": np.array(list(map(len, rows)), dtype=_TYPES["row_lengths"]).tobytes(),
-        "examples": np.array(records, dtype=_TYPES["examples"]).tobytes(),
+        **{name: np.array(values, dtype=_TYPES[name]).tobytes() for name, values in arrays.items()},
     }
 
 
@@ -130,6 +139,10 @@ def is_intact(folder: Path) -> bool:
         return False
 
 
+def _offsets(counts: NDArray[Any]) -> NDArray[np.int64]:
+    return np.append(0, np.cumsum(counts, dtype=np.int64))
+
+
 @dataclass(frozen=True)
 class Store:
     folder: Path
@@ -153,27 +166,35 @@ class Store:
         return self._array("lengths")
 
     @cached_property
-    def _tokens(self) -> NDArray[Any]:
-        return self._array("tokens")
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: np.asarray(self._array(name)) for name in ("tokens", "desirable", "media")}
 
     @cached_property
-    def _starts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each example's first sequence, and each sequence's first token."""
-        sequences = np.cumsum(self.records["sequences"], dtype=np.int64)
-        return np.append(0, sequences), np.append(0, np.cumsum(self.lengths, dtype=np.int64))
+    def _starts(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+        """Each example's first sequence, and each sequence's first token and first medium."""
+        return _offsets(self.records["sequences"]), _offsets(self.lengths), _offsets(self._array("media_counts"))
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: int) -> Example:
-        first_sequence, first_token = self._starts
-        sequences = range(first_sequence[index], first_sequence[index + 1])
-        packed = [np.asarray(self._tokens[first_token[at] : first_token[at + 1]]) for at in sequences]
-        return tuple(map(_unpacked, packed))
+        first_sequence = self._starts[0]
+        return Example(tuple(map(self._sequence, range(first_sequence[index], first_sequence[index + 1]))))
+
+    def _sequence(self, at: int) -> Tokens:
+        _, first_token, first_medium = self._starts
+        packed = self._arrays["tokens"][first_token[at] : first_token[at + 1]]
+        media = self._arrays["media"][first_medium[at] : first_medium[at + 1]]
+        return Tokens(
+            (packed & ~_TRAINED).astype(np.int64),
+            packed >= _TRAINED,
+            media=tuple(Medium(*fields) for fields in media.tolist()),
+            desirable=bool(self._arrays["desirable"][at]),
+        )
 
     @cached_property
     def _rows(self) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        return self._array("rows"), np.append(0, np.cumsum(self._array("row_lengths"), dtype=np.int64))
+        return self._array("rows"), _offsets(self._array("row_lengths"))
 
     def row(self, index: int) -> dict[str, Any]:
         """Return the record that is kept beside a prompt."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.batching.mismatch import mismatched
 from trainer.batching.partition import Partitioning, partition
-from trainer.data.examples import Example, Tokens
+from trainer.data.examples import StepItem, Tokens
 from trainer.model.scorer import Batch
 from trainer.objectives.base import Objective
 
@@ -38,13 +38,13 @@ class Batcher:
         score_all = self.objective.score_all(sequences)
         return Batch(sequences, self.partitioning.packs, self.partitioning.share, score_all, seed=(self.seed, step))
 
-    def work(self, examples: Sequence[Example], step: int = 0) -> Work:
+    def work(self, examples: Sequence[StepItem], step: int = 0) -> Work:
         work = self.laid_out(examples, step)
         if self.mismatch_length is None:
             return work
         return replace(work, mismatched=self.laid_out(mismatched(examples, self.mismatch_length), step))
 
-    def laid_out(self, examples: Sequence[Example], step: int = 0) -> Work:
+    def laid_out(self, examples: Sequence[StepItem], step: int = 0) -> Work:
         parts = partition(self.objective.computed(examples), self.partitioning)
         return Work(
             batches=[self._batch(micro.sequences, step) for micro in parts[self.rank]],
@@ -55,7 +55,7 @@ class Batcher:
             attended_pairs=sum(self.partitioning.pairs(micro) for micros in parts for micro in micros),
         )
 
-    def largest(self, longest_examples: Sequence[Example]) -> Batch:
+    def largest(self, longest_examples: Sequence[StepItem]) -> Batch:
         """Make the worst micro-batch that a step of these could have, were all given to one rank.
 
         Its examples share nothing, so that it has the most tokens. Short branches off the end of the longest one then
@@ -65,8 +65,8 @@ class Batcher:
         sequences = max(micros, key=lambda micro: micro.tokens).sequences
         if self.partitioning.share:
             sequences = [_with_token(sequence, 0, index) for index, sequence in enumerate(sequences)]
-            longest, spare = max(sequences, key=len), sum(map(len, longest_examples)) - 1
-            stem = Tokens(longest.ids, np.arange(len(longest)) == len(longest) - 1)
+            longest, spare = max(sequences, key=len), sum(1 for example in longest_examples for _ in example) - 1
+            stem = replace(longest, trained=np.arange(len(longest)) == len(longest) - 1)
             sequences += [_with_token(stem, -1, index) for index in range(min(_BRANCHES, spare + spare % 2))]
         return self._batch(sequences)
 
@@ -79,4 +79,4 @@ class Batcher:
 def _with_token(sequence: Tokens, position: int, token: int) -> Tokens:
     ids = sequence.ids.copy()
     ids[position] = token % _ANY_VOCABULARY
-    return Tokens(ids, sequence.trained)
+    return replace(sequence, ids=ids)

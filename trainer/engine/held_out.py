@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trainer.data.cases import by_source, first_of_each
 from trainer.data.corpus import Split
-from trainer.data.examples import Example
+from trainer.data.examples import Group, StepItem
 from trainer.engine.batches import Work
 from trainer.rollout.on_policy import OnPolicySource
 
@@ -22,11 +22,11 @@ def held_out_means(loop: "Loop", run: Callable[[Work, dict[str, int]], dict[str,
     if not loop.job.recipe.objective.entry.mismatches:  # or the loss depends on which examples meet
         size = max(size, 16 * loop.world.size)
 
-    def parts(positions: Sequence[int]) -> Iterator[list[Example]]:
+    def parts(positions: Sequence[int]) -> Iterator[list[StepItem]]:
         return ([examples[at] for at in positions[start : start + size]] for start in range(0, len(positions), size))
 
     groups = by_source(held_out, names) if names else {"": list(range(len(held_out)))}
-    examples: Split | dict[int, Example] = held_out
+    examples: Split | dict[int, Group] = held_out
     if isinstance(loop.source, OnPolicySource):  # sampling is dear, so it takes evaluation.rows of the prompts
         taken = first_of_each(groups, loop.job.recipe.evaluation.rows)
         examples = dict(zip(taken, loop.source.held_out(held_out, taken), strict=True))

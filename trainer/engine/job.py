@@ -68,5 +68,4 @@ def partitioning_for(recipe: Recipe, sizes: Sizes, strategy: str, budget: int, r
         paired=recipe.trains_on_pairs,
         crossover=sizes.crossover,
         lockstep=sharding_of(strategy).lockstep,
-        grouped=recipe.objective.sampling is not None,
     )

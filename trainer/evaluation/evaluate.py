@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from trainer.batching.partition import Partitioning, partition
 from trainer.console import Activity, say
 from trainer.data.cases import Case, add_rows, by_source, cases_of, source_names
-from trainer.data.examples import Undesirable
 from trainer.errors import TrainerError, UnfitError
 from trainer.evaluation.held_out import HeldOut
 from trainer.evaluation.teacher import add_divergence
@@ -203,7 +202,7 @@ def _log_probabilities(
                     batch = Batch(micro.sequences, packed, share)
                     sums = per_sequence(scorer(batch, device)[0].to(torch.float64), batch).tolist()
                 scores += [
-                    (total, sequence.targets, isinstance(sequence, Undesirable))
+                    (total, sequence.targets, not sequence.desirable)
                     for total, sequence in zip(sums, micro.sequences, strict=True)
                 ]
     return np.array(scores).reshape(-1, held_out.kind.width, 3)

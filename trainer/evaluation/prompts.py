@@ -52,7 +52,7 @@ def evaluate_prompts(result: Result, held_out: HeldOut, settings: Settings) -> t
             say(f"Evaluating the {side} model: {len(cases):,} replies to generate")
             replies = replies_to(models, side, result, cases, settings)
             asked = zip(cases, replies, strict=True)
-            answered[side] = [(_after(case.prompt_ids, reply),) for case, reply in asked]
+            answered[side] = [Example.of(_after(case.prompt_ids, reply)) for case, reply in asked]
             made = [metrics.Completion.of(result.tokenizer, reply) for reply in replies]
             scores = metrics.score(references, cases, made, syntax, seconds)
             if rewards:

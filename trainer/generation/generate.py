@@ -32,6 +32,7 @@ class Request:
     prompt: Sequence[int]
     max_new_tokens: int
     key: Sequence[int] | None = None  # decides the draws, like (seed, step, example, sample); else torch's generator
+    token_keys: Sequence[int] | None = None  # what tells the prompt's tokens apart, where their ids do not
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class _Row:
 
     index: int
     prompt: Prompt
+    token_keys: Prompt
     limit: int
     key: np.uint64
     on_token: Callable[[int], None] | None
@@ -101,6 +103,7 @@ def generate(
         _Row(
             index,
             tuple(request.prompt),
+            tuple(request.token_keys or request.prompt),
             min(request.max_new_tokens, room_after(request.prompt, model.config)),
             key_of(request.key if decoding.temperature else ()),
             on_token if index == 0 else None,
@@ -149,8 +152,8 @@ def _together(
     size, device = batch_size or rows_that_fit(model, max(len(row) + row.limit for row in rows)), model.device
     asking = defaultdict(list)
     for row in rows:
-        asking[row.prompt].append(row)
-    read = read_prompts(model, list(asking))
+        asking[row.token_keys].append(row)
+    read = read_prompts(model, {row.token_keys: row.prompt for row in rows})
     waiting, unread = ((row, own, logits) for prompt, own, logits in read for row in asking[prompt]), len(rows)
     batch: list[_Row] = []
     cache, width = None, 0

@@ -1,6 +1,6 @@
 """Read prompts into caches along their prefix tree, so that what they start with alike is computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -19,22 +19,25 @@ _ENDINGS_AT_ONCE = 16
 Prompt = tuple[int, ...]
 
 
-def read_prompts(model: Any, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, Any, Tensor]]:
-    """Yield each distinct prompt, with its cache and its next token's logits. Each is read only shortly before."""
-    for (cache, read), leaves in groupby(_leaves(model, sorted(set(prompts))), key=lambda leaf: leaf[:2]):
+def read_prompts(model: Any, ids: Mapping[Prompt, Prompt]) -> Iterator[tuple[Prompt, Any, Tensor]]:
+    """Yield each prompt, with its cache and its next token's logits. Each is read only shortly before.
+
+    A prompt is known by its token keys, which decide what is shared. `ids` has the tokens that the model reads for it.
+    """
+    for (cache, read), leaves in groupby(_leaves(model, ids), key=lambda leaf: leaf[:2]):
         waiting = sorted((leaf[2] for leaf in leaves), key=len, reverse=True)
         while waiting:
             count = min(_ENDINGS_AT_ONCE, _PASS_TOKENS // (len(waiting[0]) - read)) if caches.can_cut(cache) else 1
             batch, waiting = waiting[: max(count, 1)], waiting[max(count, 1) :]
             if len(batch) == 1:
-                yield batch[0], *_extend(model, cache, batch[0], read)
+                yield batch[0], *_extend(model, cache, ids[batch[0]], read)
             else:
-                yield from _endings(model, cache, batch, read)
+                yield from _endings(model, cache, batch, ids, read)
 
 
-def _leaves(model: Any, prompts: list[Prompt]) -> Iterator[tuple[Any, int, Prompt]]:
-    """Yield each of the sorted `prompts` after a cache of what it shares with others, and that cache's length."""
-    stack = [(prompts, 0, DynamicCache(config=model.config))]
+def _leaves(model: Any, ids: Mapping[Prompt, Prompt]) -> Iterator[tuple[Any, int, Prompt]]:
+    """Yield each prompt after a cache of what it shares with others, and that cache's length."""
+    stack = [(sorted(ids), 0, DynamicCache(config=model.config))]
     while stack:
         group, read, cache = stack.pop()
         if len(group) == 1:
@@ -43,7 +46,7 @@ def _leaves(model: Any, prompts: list[Prompt]) -> Iterator[tuple[Any, int, Promp
         common = common_start(np.array(group[0]), np.array(group[-1]))
         shared = min(common, len(group[0]) - 1)  # every prompt keeps a token to get its logits from
         if shared - read >= _WORTH_A_PASS:
-            cache, read = _extend(model, cache, group[0][:shared], read)[0], shared
+            cache, read = _extend(model, cache, ids[group[0]][:shared], read)[0], shared
         branches = [list(branch) for _, branch in groupby(group, key=lambda prompt: prompt[common : common + 1])]
         stack += [(branch, read, cache) for branch in sorted(branches, key=len, reverse=True)]
 
@@ -56,10 +59,12 @@ def _extend(model: Any, cache: Any, tokens: Prompt, read: int) -> tuple[Any, Ten
     return cache, logits[:, -1]
 
 
-def _endings(model: Any, cache: Any, prompts: list[Prompt], read: int) -> Iterator[tuple[Prompt, Any, Tensor]]:
+def _endings(
+    model: Any, cache: Any, prompts: list[Prompt], ids: Mapping[Prompt, Prompt], read: int
+) -> Iterator[tuple[Prompt, Any, Tensor]]:
     """Read the rest of several prompts in one pass, the longest first. Their padding comes last, and is cut off."""
     cache, lengths = caches.repeated(cache, len(prompts)), sorted({len(prompt) for prompt in prompts})
-    padded = [prompt[read:] + prompt[-1:] * (lengths[-1] - len(prompt)) for prompt in prompts]
+    padded = [ids[prompt][read:] + ids[prompt][-1:] * (lengths[-1] - len(prompt)) for prompt in prompts]
     logits = _forward(model, cache, padded, read, torch.tensor(lengths, device=model.device) - read - 1)
     for row, prompt in enumerate(prompts):
         yield prompt, caches.cut(cache, row, len(prompt)), logits[row, lengths.index(len(prompt))][None]

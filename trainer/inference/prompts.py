@@ -37,7 +37,9 @@ class Asker:
     def _was_trained_to_think(self, result: Result) -> bool:
         """Look in the examples' trained text for what the template writes between thoughts and an answer."""
         asked = Conversation([{"role": "user", "content": "a"}, _THOUGHTFUL], [])
-        pieces = result.decode((self._renderer.example(asked, Tally()) or ())[-1].ids.tolist()).split(_STAND_IN)
+        example = self._renderer.example(asked, Tally())
+        assert example is not None
+        pieces = result.decode(example[-1].ids.tolist()).split(_STAND_IN)
         trained = (text for shown in read_examples(result.run) for text, is_trained in shown.spans if is_trained)
         return len(pieces) == 3 and any(pieces[1].strip() in text for text in trained)
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from trainer.data.examples import Example, Tokens
+from trainer.data.examples import StepItem, Tokens
 from trainer.errors import TrainerError, UnfitError
 from trainer.model.adapters.reference import as_reference
 from trainer.model.loading.source import ModelSource
@@ -45,12 +45,12 @@ class Objective(nn.Module, ABC):
         """Return what else the first rank adds to the line of the evaluation that has just ended."""
         return {}
 
-    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
+    def counts(self, examples: Sequence[StepItem]) -> dict[str, int]:
         """Count the denominators, which are known from the data before any forward pass."""
         targets = sum(sequence.targets for example in examples for sequence in example)
         return {"examples": len(examples), "target_tokens": targets}
 
-    def computed(self, examples: Sequence[Example]) -> Sequence[Example]:
+    def computed(self, examples: Sequence[StepItem]) -> Sequence[StepItem]:
         """Leave out what adds nothing to any sum, and so needs no pass. It still counts in the denominators."""
         return examples
 

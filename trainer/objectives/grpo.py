@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.examples import Example, Sampled
+from trainer.data.examples import Group, StepItem
 from trainer.model.scorer import Batch, Scorer, to_device
 from trainer.objectives.base import Metric, Objective, per_sequence, reference_scores
 from trainer.recipe import objectives
@@ -35,21 +35,26 @@ class Grpo(Objective):
         if settings.samples_on_server:
             self.metrics |= dict.fromkeys(("sampler_gap", "importance_weight"), Metric("computed_targets"))
 
-    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
+    def counts(self, examples: Sequence[StepItem]) -> dict[str, int]:
         computed = sum(sequence.targets for group in self.computed(examples) for sequence in group)
         return super().counts(examples) | {"computed_targets": computed}
 
-    def computed(self, examples: Sequence[Example]) -> Sequence[Example]:
+    def computed(self, examples: Sequence[StepItem]) -> Sequence[StepItem]:
         """Without a KL term, a reply whose advantage is zero has no gradient."""
-        kept = (tuple(s for s in group if self.settings.beta or _advantage(s)) for group in examples)
-        return [group for group in kept if group]
+        kept = []
+        for group in examples:
+            assert isinstance(group, Group)
+            replies = tuple(reply for reply in group.examples if self.settings.beta or reply[0].advantage)
+            if replies:
+                kept.append(Group(replies))
+        return kept
 
     def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
         temperature = self.settings.temperature
         reference = reference_scores(scorer, batch, device, temperature) if self.settings.beta else None
         policy, balancing = scorer(batch, device, temperature)
         ratio = (policy - policy.detach()).exp()
-        advantages = np.array([_advantage(sequence) for sequence in batch.given], dtype=np.float32)
+        advantages = np.array([sequence.advantage for sequence in batch.given], dtype=np.float32)
         losses = -ratio * to_device(advantages[batch.target_sequence], device)
         sums = {name: policy.new_zeros(()) for name in self.metrics}
         if (sampled := _sampler_scores(batch)) is not None:
@@ -75,13 +80,9 @@ def importance_weights(log_ratios: Tensor, batch: Batch) -> Tensor:
     return weights.masked_fill(weights > _LARGEST_WEIGHT, 0)[to_device(batch.target_sequence, weights.device)]
 
 
-def _advantage(sequence: object) -> float:
-    return sequence.advantage if isinstance(sequence, Sampled) else 0.0  # a rehearsal's sequences are made up
-
-
 def _sampler_scores(batch: Batch) -> np.ndarray | None:
     """Return the log-probability that another sampler gave each of the batch's targets, [targets]."""
-    given = [s.log_probabilities for s in batch.given if isinstance(s, Sampled) and s.log_probabilities is not None]
+    given = [s.sampler_log_probabilities[s.trained] for s in batch.given if s.sampler_log_probabilities is not None]
     if not given:
         return None
     scores = np.empty(len(batch.target_sequence), dtype=np.float32)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.examples import Example, Undesirable
+from trainer.data.examples import StepItem
 from trainer.model.scorer import Batch, Scorer, to_device
 from trainer.objectives.base import Metric, Objective, log_ratios
 from trainer.recipe import objectives
@@ -26,14 +26,14 @@ class Kto(Objective):
             "reward_rejected": Metric("bad_answers"),
         }
 
-    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
-        bad = sum(isinstance(sequence, Undesirable) for (sequence,) in examples)
+    def counts(self, examples: Sequence[StepItem]) -> dict[str, int]:
+        bad = sum(not sequence.desirable for (sequence,) in examples)
         return super().counts(examples) | {"good_answers": len(examples) - bad, "bad_answers": bad}
 
     def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
         settings, kl = self.settings, max(batch.baseline, 0.0)
         ratios, balancing = log_ratios(scorer, batch, device)
-        is_bad = to_device(np.array([isinstance(sequence, Undesirable) for sequence in batch.given]), device)
+        is_bad = to_device(np.array([not sequence.desirable for sequence in batch.given]), device)
         sign = torch.where(is_bad, -1.0, 1.0)
         weight = torch.where(is_bad, settings.undesirable_weight, settings.desirable_weight)
         rewards = settings.beta * ratios.detach()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.data.examples import Example, Tokens
+from trainer.data.examples import StepItem, Tokens
 from trainer.model.scorer import Batch, Scorer
 from trainer.objectives.base import REWARDS, Metric, Objective, per_sequence, reward_sums
 from trainer.recipe import objectives
@@ -18,7 +18,7 @@ class Orpo(Objective):
         losses = {"nll_loss": Metric("chosen_tokens", 1.0), "odds_ratio_loss": Metric("examples", settings.beta)}
         self.metrics = losses | REWARDS
 
-    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
+    def counts(self, examples: Sequence[StepItem]) -> dict[str, int]:
         chosen_tokens = sum(len(chosen) - 1 if self.settings.prompt_loss else chosen.targets for chosen, _ in examples)
         return super().counts(examples) | {"chosen_tokens": chosen_tokens}
 

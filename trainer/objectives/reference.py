@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.console import Activity, say
 from trainer.data.corpus import Split
+from trainer.data.examples import Example
 from trainer.data.store import hash_of
 from trainer.engine.batches import Work
 from trainer.engine.learner import Measure
@@ -118,7 +119,7 @@ class CachedReference:
 
 
 def _hashes(batch: Batch) -> list[int]:
-    return [hash_of(pair) for pair in zip(batch.given[0::2], batch.given[1::2], strict=True)]
+    return [hash_of(Example(pair)) for pair in zip(batch.given[0::2], batch.given[1::2], strict=True)]
 
 
 def _answer_totals(scorer: Scorer, batch: Batch, device: torch.device) -> Tensor:

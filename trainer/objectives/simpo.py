@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.data.examples import Example
+from trainer.data.examples import StepItem
 from trainer.model.scorer import Batch, Scorer
 from trainer.objectives.base import REWARDS, Metric, Objective, per_sequence, reward_sums
 from trainer.recipe import objectives
@@ -18,7 +18,7 @@ class Simpo(Objective):
         losses = {"simpo_loss": Metric("examples", 1.0), "nll_loss": Metric("chosen_tokens", settings.nll_weight)}
         self.metrics = losses | REWARDS
 
-    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
+    def counts(self, examples: Sequence[StepItem]) -> dict[str, int]:
         return super().counts(examples) | {"chosen_tokens": sum(chosen.targets for chosen, _ in examples)}
 
     def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:

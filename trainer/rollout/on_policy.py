@@ -9,7 +9,7 @@ import numpy as np
 from trainer.batching.source import CorpusSource, ExampleSource
 from trainer.data.cases import prompt_case
 from trainer.data.corpus import Split
-from trainer.data.examples import Example, Sampled
+from trainer.data.examples import Example, Group, Tokens, join
 from trainer.export.saving import generation_config
 from trainer.generation.generate import Decoding, Reply, Request
 from trainer.objectives.grpo import advantages_of
@@ -52,7 +52,7 @@ def sampler_for(loop: "Loop") -> Sampler:
 
 
 class OnPolicySource:
-    """Samples a group of replies to each of a step's prompts. An example is such a group, each reply after its prompt.
+    """Samples a group of replies to each of a step's prompts. Each reply, after its prompt, is an example.
 
     A draw depends on the seed, the step, the prompt's place in the data and the reply's number, and on no layout.
     """
@@ -67,13 +67,13 @@ class OnPolicySource:
         self.decoding = Decoding(stops, sampling.temperature, measures_entropy=True)
         self._figures: Line = {}
 
-    def examples(self, step: int) -> list[Example]:
+    def examples(self, step: int) -> list[Group]:
         split, positions = self._prompts.split, self._prompts.schedule.positions(step)
         groups = self._groups(split, positions, step)
         self._figures = _figures_of([reply for group in groups for reply in group])
         return self._examples(step, positions, groups)
 
-    def held_out(self, split: Split, positions: Sequence[int]) -> list[Example]:
+    def held_out(self, split: Split, positions: Sequence[int]) -> list[Group]:
         """Sample replies to held-out prompts, with the same draws in every evaluation."""
         return _unjudged(split, positions, self._groups(split, positions, 0))
 
@@ -86,15 +86,16 @@ class OnPolicySource:
     def _groups(self, split: Split, positions: Sequence[int], step: int) -> list[list[Reply]]:
         seed, count = self._loop.job.recipe.training.seed, self._sampling.samples
         requests = [
-            Request(prompt, self._sampling.max_new_tokens, (seed, step, position, number))
+            Request(ids, self._sampling.max_new_tokens, (seed, step, position, number), token_keys)
             for position in positions
-            for prompt in [split[position][0].ids.tolist()]
+            for prompt in split[position]
+            for ids, token_keys in [(prompt.ids.tolist(), prompt.token_keys.tolist())]
             for number in range(count)
         ]
         replies = self.sampler(requests, self.decoding)
         return [replies[start : start + count] for start in range(0, len(replies), count)]
 
-    def _examples(self, step: int, positions: Sequence[int], groups: list[list[Reply]]) -> list[Example]:
+    def _examples(self, step: int, positions: Sequence[int], groups: list[list[Reply]]) -> list[Group]:
         return _unjudged(self._prompts.split, positions, groups)
 
 
@@ -105,13 +106,13 @@ class RewardedSource(OnPolicySource):
         super().__init__(loop, settings.sampling)
         self._settings, self.rewards = settings, StepRewards(loop)
 
-    def _examples(self, step: int, positions: Sequence[int], groups: list[list[Reply]]) -> list[Example]:
+    def _examples(self, step: int, positions: Sequence[int], groups: list[list[Reply]]) -> list[Group]:
         cases = [prompt_case(self._prompts.split, position) for position in positions]
         scored = self.rewards.score(step, cases, groups)
         self._figures = scored.line | self._figures
         return [
-            rewarded_group(case.prompt_ids, replies, rewards, self._settings)
-            for case, replies, rewards in zip(cases, groups, scored.totals, strict=True)
+            rewarded_group(self._prompts.split[position][0], replies, rewards, self._settings)
+            for position, replies, rewards in zip(positions, groups, scored.totals, strict=True)
         ]
 
 
@@ -124,26 +125,28 @@ def source_for(loop: "Loop") -> ExampleSource:
     return CorpusSource(loop.corpus.train, loop.schedule)
 
 
-def rewarded_group(
-    prompt: Sequence[int], replies: Sequence[Reply], rewards: Sequence[float | None], settings: Grpo
-) -> Example:
-    """Make an example of a group. A reply that is masked for being cut off still counts in the others' advantages."""
-    return tuple(
-        sequence_of(prompt, reply, advantage)
+def rewarded_group(prompt: Tokens, replies: Sequence[Reply], rewards: Sequence[float | None], settings: Grpo) -> Group:
+    """Give each reply its advantage. One that is masked for being cut off still counts in the others' advantages."""
+    examples = [
+        Example.of(sequence_of(prompt, reply, advantage))
         for reply, advantage in zip(replies, advantages_of(rewards, settings.scale_rewards), strict=True)
         if reply.stopped or not settings.mask_truncated
-    )
+    ]
+    return Group(tuple(examples))
 
 
-def sequence_of(prompt: Sequence[int], reply: Reply, advantage: float = 0.0) -> Sampled:
+def sequence_of(prompt: Tokens, reply: Reply, advantage: float = 0.0) -> Tokens:
     """Put a reply after its prompt. Its tokens are the targets, with the one that stopped it."""
-    ids = np.array([*prompt, *reply.tokens], dtype=np.int64)
-    return Sampled(ids, np.arange(len(ids)) >= len(prompt), advantage, reply.log_probabilities)
+    ids = np.array(reply.tokens, dtype=np.int64)
+    sampled = None if reply.log_probabilities is None else np.array(reply.log_probabilities, dtype=np.float32)
+    return join(prompt, Tokens(ids, np.ones(len(ids), dtype=bool), sampled, advantage=advantage))
 
 
-def _unjudged(split: Split, positions: Sequence[int], groups: list[list[Reply]]) -> list[Example]:
-    prompts = (split[position][0].ids.tolist() for position in positions)
-    return [tuple(sequence_of(prompt, reply) for reply in group) for prompt, group in zip(prompts, groups, strict=True)]
+def _unjudged(split: Split, positions: Sequence[int], groups: list[list[Reply]]) -> list[Group]:
+    return [
+        Group(tuple(Example.of(sequence_of(split[position][0], reply)) for reply in replies))
+        for position, replies in zip(positions, groups, strict=True)
+    ]
 
 
 def _figures_of(replies: list[Reply]) -> Line:

@@ -23,7 +23,6 @@ from trainer.data.examples import (
     Pair,
     Segments,
     Tokens,
-    Undesirable,
 )
 from trainer.errors import RowError, UnfitError
 from trainer.recipe.objectives import EXAMPLE_KINDS
@@ -76,8 +75,12 @@ class Renderer:
         if EXAMPLE_KINDS[self.kind].has_label and isinstance(content, Labelled | Pair):
             return self._labelled(content, tally)
         content = self._without_lone_turn(content, tally)
-        example, is_text = self.example(content, tally) or (), isinstance(content, Document | Segments | Tokens)
-        return [(window,) for window in example] if is_text else [example] * bool(example)
+        example = self.example(content, tally)
+        if example is None:
+            return []
+        if isinstance(content, Document | Segments | Tokens):
+            return [Example.of(window) for window in example]
+        return [example]
 
     def _labelled(self, content: Labelled | Pair, tally: Tally) -> list[Example]:
         """Make an example of each answer. A label judges all that follows the last user message; a pair has both."""
@@ -96,7 +99,7 @@ class Renderer:
         examples: list[Example] = []
         for sequence, is_good in zip(self._within_limits(sequences, True, tally, unread) or (), verdicts, strict=False):
             tally.counts["good_answers" if is_good else "bad_answers"] += 1
-            examples.append((sequence if is_good else Undesirable(sequence.ids, sequence.trained),))
+            examples.append(Example.of(replace(sequence, desirable=is_good)))
         return examples
 
     def _without_lone_turn(self, content: Content, tally: Tally) -> Content:
@@ -298,7 +301,7 @@ class Renderer:
         if len(kept) < (len(sequences) if are_answers else 1):
             tally.counts["without_target"] += 1
             return None
-        return kept
+        return Example(kept)
 
     def _with_short_prompt(self, sides: list[Tokens]) -> list[Tokens]:
         """Cut a pair's prompt from its start, the same on both sides, keeping its first token (the BOS)."""

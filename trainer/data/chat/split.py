@@ -27,7 +27,8 @@ def windows(tokens: Tokens, limit: int, fixed: int) -> list[Tokens]:
         done = int(np.searchsorted(targets, max(limit, first + room - max(1, int(room * _CONTEXT)))))
         end = int(targets[done - 1]) + 1
         kept = np.r_[: min(fixed, end), max(fixed, end - room) : end]
-        pieces.append(Tokens(tokens.ids[kept], tokens.trained[kept] & (kept >= first)))
+        piece = tokens[kept]
+        pieces.append(replace(piece, trained=piece.trained & (kept >= first)))
     return pieces
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.batching.forest import Forest
 from trainer.console import say
-from trainer.data.examples import Example, Tokens
+from trainer.data.examples import StepItem, Tokens
 from trainer.model.attention.kernels import to_device
 from trainer.model.loading.source import ModelSource
 from trainer.model.scorer import Batch, Scorer
@@ -53,7 +53,7 @@ class QuietStar(Objective):
         stored = {thought_parts.stored_name(name.removeprefix("thinker.")): value for name, value in values.items()}
         return {thought_parts.FILE: stored}
 
-    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
+    def counts(self, examples: Sequence[StepItem]) -> dict[str, int]:
         horizon, predictions, horizons = self.settings.n_ahead_talk, 0, 0
         for sequence in (sequence for example in examples for sequence in example):
             targets = np.flatnonzero(sequence.trained)
