@@ -33,6 +33,7 @@ def import_(file: str, overrides: tuple[str, ...], output: Path | None) -> None:
     """Write an Axolotl or LLaMA-Factory config as a recipe, with comments on what differs."""
     from trainer.recipe import text
     from trainer.recipe.load import build, layers_of
+    from trainer.storage import outputs
 
     with quietly():  # the notes become comments
         files, top = layers_of(file, overrides)
@@ -51,10 +52,5 @@ def import_(file: str, overrides: tuple[str, ...], output: Path | None) -> None:
     if output is None:
         click.echo(recipe, nl=False)
         return
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with output.open("x", encoding="utf-8") as new:
-            new.write(recipe)
-    except OSError as error:
-        raise UnfitError(f"{output}: {error.strerror}. Name another file; none is overwritten.") from error
+    outputs.create(output, recipe, "--output")
     say("\n".join([*config.notes(), f"Wrote {output}. Next: trainer check {output}"]))

@@ -8,7 +8,6 @@ import click
 
 from trainer.cli.common import json_option, recipe_and_overrides, recipe_arguments
 from trainer.console import say
-from trainer.errors import UnfitError
 from trainer.recipe.catalog import built_in_recipes
 
 
@@ -52,6 +51,7 @@ def init(parent: str, file: Path) -> None:
     """Write a recipe of your own to FILE."""
     from trainer.recipe import text
     from trainer.recipe.load import load_recipe
+    from trainer.storage import outputs
 
     recipe = load_recipe(parent)
     shown = {
@@ -66,14 +66,8 @@ def init(parent: str, file: Path) -> None:
         del values["training"]["batch_size"]
     if recipe.output.dir != f"runs/{recipe.name}":
         values["output"] = {"dir": f"runs/{file.stem}"}
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("x", encoding="utf-8") as new:
-            new.write(
-                _STARTER.format(
-                    parent=parent, file=file, extends=text.dump({"extends": extends}), values=text.dump(values)
-                )
-            )
-    except OSError as error:
-        raise UnfitError(f"{file}: {error.strerror}. Name another file; none is overwritten.") from error
+    starter = _STARTER.format(
+        parent=parent, file=file, extends=text.dump({"extends": extends}), values=text.dump(values)
+    )
+    outputs.create(file, starter, "FILE")
     say(f"Wrote {file}. Point data.train at your data, then: trainer check {file}")

@@ -12,7 +12,7 @@ from pathlib import Path
 from trainer.console import say
 from trainer.errors import TrainerError, UnfitError
 from trainer.inference.result import Result
-from trainer.storage import files
+from trainer.storage import files, outputs
 
 CONVERTER = "convert_hf_to_gguf.py"
 _HOW_TO_GET = (
@@ -49,15 +49,16 @@ def write_gguf(
             _convert(result, converter, folder / name, gguf_type, dtype, check)
         return output / name, output / "Modelfile"
 
-    beside = output.with_name("Modelfile")
-    beside = output.with_suffix(".Modelfile") if beside.exists() else beside
-    with writing(output):
-        if taken := [path for path in (output, beside) if path.exists()]:
-            raise UnfitError(f"--output: {taken[0]} exists already. Remove it, or name another.")
-        output.parent.mkdir(parents=True, exist_ok=True)
+    with writing(output), outputs.exclusive(output, "--output"):
+        own_modelfile = output.with_suffix(".Modelfile")
+        for path in (output, own_modelfile):
+            if os.path.lexists(path):
+                raise UnfitError(f"--output: {path} exists already. Remove it, or name another.")
         text = modelfile(result, output.name)
         _convert(result, converter, output, gguf_type, dtype, check)
-        files.write_whole(beside, text)
+        plain_modelfile = output.with_name("Modelfile")  # which another export may have taken meanwhile
+        beside = own_modelfile if os.path.lexists(plain_modelfile) else plain_modelfile
+        outputs.create(beside, text, "--output")
     return output, beside
 
 

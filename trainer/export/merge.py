@@ -24,7 +24,7 @@ from trainer.inference.thinking import NOT_EXPORTED, thinks
 from trainer.model.loading import load
 from trainer.model.loading.tokens import grown
 from trainer.objectives.quiet_star import thought_parts
-from trainer.storage import files
+from trainer.storage import files, outputs
 
 _FROM_THE_BASE = ("*process*_config.json", "*.model", "*.tiktoken", "*.py")
 _NOT_FROM_THE_RUN = (
@@ -49,7 +49,7 @@ def writing(output: Path) -> Iterator[None]:
 @contextmanager
 def new_folder(output: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `output` when it is whole. Nothing is overwritten."""
-    with writing(output):
+    with writing(output), outputs.exclusive(output.resolve(), "--output"):
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
             raise UnfitError(f"--output: {output} exists already. Remove it, or name another.")
         with files.whole_folder(output.resolve()) as folder:

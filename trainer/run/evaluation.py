@@ -5,7 +5,9 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from trainer.console import redact, warn
+from trainer.errors import UnfitError
 from trainer.run.manifest import Manifest
+from trainer.storage import outputs
 from trainer.storage.files import write_whole
 
 NAME = "eval.json"
@@ -57,9 +59,22 @@ class Evaluation(BaseModel):
 
     def write(self, run: Path) -> None:
         try:
+            outputs.require_replaceable(run / NAME, "The run's figures", is_ours=is_evaluation_file)
             write_whole(run / NAME, redact(self.model_dump_json(indent=2)) + "\n")
+        except UnfitError:
+            warn(
+                f"{run / NAME} is not an evaluation, and is left alone. Move it, or the report will lack these figures."
+            )
         except OSError as error:
             warn(f"{run / NAME} cannot be written ({error.strerror}), so the report will lack these figures.")
+
+
+def is_evaluation_file(path: Path) -> bool:
+    try:
+        Evaluation.model_validate_json(path.read_bytes())
+    except ValidationError:
+        return False
+    return True
 
 
 def read_evaluation(run: Path, manifest: Manifest) -> Evaluation | None:
@@ -68,6 +83,6 @@ def read_evaluation(run: Path, manifest: Manifest) -> Evaluation | None:
     except FileNotFoundError:
         return None
     except ValidationError:
-        warn(f"{run / NAME} is damaged, and left out. `trainer eval` writes it again.")
+        warn(f"{run / NAME} is damaged, and left out. Remove it, and `trainer eval` writes it again.")
         return None
     return evaluation if evaluation.run == manifest.id else None  # or it is of an earlier run in this folder

@@ -8,7 +8,7 @@ from trainer.evaluation.held_out import find_held_out
 from trainer.inference.result import Result
 from trainer.recipe.rewards import placeless
 from trainer.run.evaluation import Evaluation
-from trainer.storage.files import write_whole
+from trainer.storage import outputs
 
 
 def evaluate(
@@ -23,13 +23,19 @@ def evaluate(
     if replies is not None and (replies.is_dir() or not replies.parent.is_dir()):
         raise UnfitError(f"--replies: {replies} cannot be written. Name a file in a folder that exists.")
     held_out = find_held_out(result, data)
+    if replies is not None:
+        outputs.require_replaceable(
+            replies, "--replies", [file.path for found in held_out.found for file in found.files]
+        )
     from trainer.evaluation.evaluate import Settings, evaluate
     from trainer.evaluation.prompts import evaluate_prompts
 
     settings = Settings(rows, batch_size, max_new_tokens, every_reply=replies is not None)
     evaluation, records = (evaluate_prompts if held_out.split.sampling else evaluate)(result, held_out, settings)
     if replies is not None:
-        write_whole(replies, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+        outputs.replace(
+            replies, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "--replies"
+        )
     now, then = (
         (recipe.data, placeless(recipe.objective.scored_by)) for recipe in (result.recipe, result.manifest.recipe)
     )
