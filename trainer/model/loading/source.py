@@ -182,15 +182,16 @@ def _add_tokens(tokenizer: Any, tokens: list[str]) -> None:
 
 
 def find_model(model: Model, pinned_commit: str | None = None) -> ModelSource:
-    return _find_files(model, pinned_commit).with_tokens(model.add_tokens, model.special_tokens)
+    return find_files(model, pinned_commit).with_tokens(model.add_tokens, model.special_tokens)
 
 
-def _find_files(model: Model, pinned_commit: str | None) -> ModelSource:
+def find_files(model: Model, pinned_commit: str | None) -> ModelSource:
+    """Find a model's folder, and fetch its small files."""
     name, trust = model.name, model.trust_remote_code
     if name.startswith(MINIATURE_OF):
         from trainer.model.miniature.build import miniature_of
 
-        name = str(miniature_of(_find_files(model.model_copy(update={"name": name.removeprefix(MINIATURE_OF)}), None)))
+        name = str(miniature_of(find_files(model.model_copy(update={"name": name.removeprefix(MINIATURE_OF)}), None)))
     elif name.startswith(MINIATURE_PREFIX):
         from trainer.model.miniature.build import miniature_folder
 
