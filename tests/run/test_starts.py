@@ -161,7 +161,7 @@ def test_a_bare_container_hears_of_its_small_shm_and_its_missing_volume(unbroken
     if directory.files.mount_point(Path.cwd()) != Path("/"):
         pytest.skip("the temporary folder is on a volume")
     result = trainer(*words, target=starts.in_mounts, env={"TRAINER_IMAGE": "image"})
-    assert "/dev/shm has 64.0 MiB" in result.err and "will vanish with this container" in result.err
+    assert "/dev/shm has 64.0 MiB" in result.err and "would vanish with this container" in result.err
 
 
 @pytest.mark.parametrize("closed", ["output.dir", "TRAINER_CACHE"])

@@ -408,6 +408,8 @@ class Output(Section):
     """Whether a new repository is private. One that is already public is refused unless this is false."""
     remote: Text | None = None
     """An `s3://` or `gs://` folder that keeps a copy of the run."""
+    ephemeral: bool = False
+    """Allows a new run in the image that is on no volume and has no upload, and so vanishes with its container."""
 
     @field_validator("remote")
     @classmethod

@@ -4,7 +4,6 @@ import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from trainer import errors
@@ -17,12 +16,12 @@ from trainer.data.prepare import code_digest
 from trainer.engine.job import Job
 from trainer.engine.rank import run_rank
 from trainer.errors import UnfitError
-from trainer.launch.node import warn_of_bare_container
+from trainer.launch.container import require_volume, warn_of_small_shm
 from trainer.launch.outcome import Outcome
 from trainer.launch.supervisor import supervise
 from trainer.launch.topology import find_topology
 from trainer.launch.watch import Watch
-from trainer.model.loading.source import RANDOM_WEIGHTS, ModelSource
+from trainer.model.loading.source import ModelSource
 from trainer.model.loading.teacher import about_teacher
 from trainer.plan.machine import this_machine
 from trainer.plan.optimizers import state_bytes
@@ -65,12 +64,13 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
     attempt.open(held, request.restart)
     machine = this_machine(must_work=True)
     topology = find_topology(request.nproc, len(machine.gpus))
-    if not Path(request.recipe.model.name, RANDOM_WEIGHTS).is_file():  # a benchmark's run is not meant to last
-        warn_of_bare_container(run, bool(output.remote or output.hub_repo), topology.local_ranks)
+    warn_of_small_shm(topology.local_ranks)
     if is_main:
         publish.before_start(request.recipe, run, request.restart)
 
     earlier = None if request.restart else read_manifest(run)
+    if earlier is None and not request.smoke and not request.replay_of:
+        require_volume(request.recipe, has_gpus=bool(machine.gpus))
     # A smoke run in its default folder is there to be repeated; only an interrupted one is resumed.
     disposable = request.smoke and output.dir == default_smoke_dir(request.recipe) and not output.remote
     recipe = with_batch_size(with_plugins(request.recipe), topology, earlier)
