@@ -65,10 +65,10 @@ class Run:
 
         return require_manifest(self.path)
 
-    def _result(self, overrides: Overrides, sections: tuple[str, ...], step: Step) -> "Result":
+    def _result(self, overrides: Overrides, sections: tuple[str, ...], step: Step, trust_code: bool) -> "Result":
         from trainer.workflows.results import open_result
 
-        return open_result(self.path, _words(overrides, None), sections, step)
+        return open_result(self.path, _words(overrides, None), sections, step, trust_code)
 
     @_call()
     def evaluate(
@@ -77,6 +77,7 @@ class Run:
         overrides: Overrides = None,
         *,
         step: Step = None,
+        trust_code: bool = False,
         rows: int | None = None,
         batch_size: int | None = None,
         max_new_tokens: int | None = None,
@@ -85,12 +86,11 @@ class Run:
         """Compare the base and the tuned model on `data`, by default the held-out data, as `trainer eval` does."""
         from trainer.data.rows import is_rows, write_rows
         from trainer.workflows.evaluate import evaluate
+        from trainer.workflows.results import EVAL_SECTIONS
 
         _require_counts(batch_size=batch_size, max_new_tokens=max_new_tokens, rows=rows or None)
         path = str(write_rows(data, _rows_cache(), "data") if is_rows(data) else data) if data is not None else None
-        result = self._result(
-            overrides, ("model", "data", "evaluation", "objective.rewards", "objective.teacher"), step
-        )
+        result = self._result(overrides, EVAL_SECTIONS, step, trust_code)
         return evaluate(result, path, rows, batch_size, max_new_tokens, None if replies is None else Path(replies))
 
     @_call()
@@ -100,6 +100,7 @@ class Run:
         overrides: Overrides = None,
         *,
         step: Step = None,
+        trust_code: bool = False,
         base: bool = False,
         system: str | None = None,
         think: bool | None = None,
@@ -112,12 +113,13 @@ class Run:
     ) -> list[dict[str, Any]]:
         """Return each row with its `reply`, as `trainer predict` writes it. A row may also be a user's message."""
         from trainer.workflows.predict import Settings, predict_rows
+        from trainer.workflows.results import PREDICT_SECTIONS
 
         _require(not isinstance(rows, str | os.PathLike | Mapping), "rows must be a list, like [{...}] or ['text'].")
         _require(temperature >= 0, f"temperature is {temperature!r}; expected 0 or more.")
         _require_counts(batch_size=batch_size, max_new_tokens=max_new_tokens, nproc=nproc, seed=seed or None)
         settings = Settings(base, system, think, temperature, seed, max_new_tokens, column, batch_size, nproc)
-        return predict_rows(self._result(overrides, ("model", "data"), step), rows, settings)
+        return predict_rows(self._result(overrides, PREDICT_SECTIONS, step, trust_code), rows, settings)
 
     @_call()
     def export(
@@ -127,6 +129,7 @@ class Run:
         overrides: Overrides = None,
         *,
         step: Step = None,
+        trust_code: bool = False,
         dtype: Literal["auto", "base", "fp32"] = "auto",
         gguf_type: str = "bf16",
         llama_cpp: Location | None = None,
@@ -137,7 +140,7 @@ class Run:
 
         _require(dtype in ("auto", "base", "fp32"), f"dtype is {dtype!r}; expected auto, base or fp32.")
         converter = llama_cpp or os.environ.get("LLAMA_CPP")
-        result, path = self._result(overrides, ("model",), step), Path(output).expanduser()
+        result, path = self._result(overrides, ("model",), step, trust_code), Path(output).expanduser()
         return export(result, format, path, dtype, gguf_type, Path(converter) if converter else None, check)
 
     @_call()

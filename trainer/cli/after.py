@@ -16,12 +16,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
 _step_option = click.option("--step", metavar="N|best", help="A checkpoint, in place of the run's result.")
+trust_option = click.option(
+    "--trust-code", is_flag=True, help="Run the Python code that RUN names, though you have not trained with it."
+)
 _batch_option = click.option("--batch-size", type=_COUNT, help="Replies generated at once.  [default: by free memory]")
 
 
 def _run_arguments(command: F) -> F:
     command = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(command)
-    return _step_option(click.argument("run", type=_PATH)(command))
+    return _step_option(trust_option(click.argument("run", type=_PATH)(command)))
 
 
 def _sampling_options(command: F) -> F:
@@ -53,6 +56,7 @@ def evaluate(
     run: Path,
     overrides: tuple[str, ...],
     step: str | None,
+    trust_code: bool,
     data: str | None,
     rows: int | None,
     batch_size: int | None,
@@ -67,11 +71,9 @@ def evaluate(
     """
     with redirect_stdout(sys.stderr):  # libraries print their logs
         from trainer.workflows.evaluate import evaluate
-        from trainer.workflows.results import open_result
+        from trainer.workflows.results import EVAL_SECTIONS, open_result
 
-        result = open_result(
-            run, overrides, ("model", "data", "evaluation", "objective.rewards", "objective.teacher"), step
-        )
+        result = open_result(run, overrides, EVAL_SECTIONS, step, trust_code)
         evaluation = evaluate(result, data, rows, batch_size, max_new_tokens, replies)
     if as_json:
         click.echo(evaluation.model_dump_json())
@@ -93,15 +95,17 @@ def evaluate(
 @click.option("--seed", type=click.IntRange(0, 2**63), help="Of the draws.  [default: training.seed]")
 @_batch_option
 @click.option("--nproc", type=_COUNT, help="Processes, each with the whole model.  [default: one for each GPU]")
-def predict(run: Path, overrides: tuple[str, ...], step: str | None, data: str, output: Path, **settings: Any) -> None:
+def predict(
+    run: Path, overrides: tuple[str, ...], step: str | None, trust_code: bool, data: str, output: Path, **settings: Any
+) -> None:
     """Answer every row of a file. The same command again goes on where it stopped.
 
     KEY=VALUE sets keys under model and data, like data.columns.prompt=question.
     """
     with redirect_stdout(sys.stderr):  # libraries print their logs
-        from trainer.workflows.results import open_result
+        from trainer.workflows.results import PREDICT_SECTIONS, open_result
 
-        result = open_result(run, overrides, ("model", "data"), step)
+        result = open_result(run, overrides, PREDICT_SECTIONS, step, trust_code)
         from trainer.workflows.predict import Settings, predict_file
 
         predict_file(result, data, output, Settings(**settings))
@@ -118,6 +122,7 @@ def chat(
     run: Path,
     overrides: tuple[str, ...],
     step: str | None,
+    trust_code: bool,
     prompt: str | None,
     system: str | None,
     tools: str | None,
@@ -136,7 +141,7 @@ def chat(
 
     if prompt is not None and not prompt.strip():
         raise UnfitError("--prompt is empty. Give it some text, or leave it out to hold a conversation.")
-    result = open_result(run, overrides, step=step)
+    result = open_result(run, overrides, step=step, trust_code=trust_code)
     schemas, their_system = read_tools(tools) if tools is not None else ([], None)
     if system is None and their_system:
         say(f"System message, from {tools}: {(system := their_system)}")
@@ -168,7 +173,7 @@ def chat(
 @click.option("--gguf-type", type=click.Choice(["f32", "f16", "bf16", "q8_0"]), default="bf16", show_default=True)
 @click.option("--llama-cpp", type=_PATH, envvar="LLAMA_CPP", help="A checkout of llama.cpp.  [default: $LLAMA_CPP]")
 @click.option("--check/--no-check", default=True, help="Compare the merged model with the run's, where memory allows.")
-def export(run: Path, overrides: tuple[str, ...], step: str | None, **settings: Any) -> None:
+def export(run: Path, overrides: tuple[str, ...], step: str | None, trust_code: bool, **settings: Any) -> None:
     """Write the adapter, a plain transformers model, or GGUF with an Ollama Modelfile.
 
     KEY=VALUE sets keys under model, like model.name=FOLDER if the base has moved.
@@ -176,23 +181,24 @@ def export(run: Path, overrides: tuple[str, ...], step: str | None, **settings: 
     from trainer.workflows.export import export
     from trainer.workflows.results import open_result
 
-    export(open_result(run, overrides, step=step), **settings)
+    export(open_result(run, overrides, step=step, trust_code=trust_code), **settings)
 
 
 @click.command()
 @click.argument("run", type=_PATH)
 @_step_option
+@trust_option
 @click.option("--repo", metavar="NAME", help="org/name, or a bare name under your account.  [default: output.hub_repo]")
 @click.option("--private/--public", default=None, help="For a new repository.  [default: output.hub_private]")
 @click.option("--replace", is_flag=True, help="Upload over another run that the repository holds.")
-def push(run: Path, step: str | None, repo: str | None, private: bool | None, replace: bool) -> None:
+def push(run: Path, step: str | None, trust_code: bool, repo: str | None, private: bool | None, replace: bool) -> None:
     """Upload the result, its model card and the latest checkpoint to the Hugging Face Hub.
 
     A checkpoint that is named goes up as the repository's model.
     """
     from trainer.workflows.push import push
 
-    click.echo(push(run, step, repo, private, replace))
+    click.echo(push(run, step, repo, private, replace, trust_code))
 
 
 @click.command()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from trainer.cli.after import trust_option
 from trainer.cli.common import load, recipe_arguments, smoke_option, unexpected, use_cpu_only
 from trainer.console import say, started_by_launcher
 from trainer.errors import TrainerError, UnfitError
@@ -68,17 +69,20 @@ def train(
 @click.argument("run", type=click.Path(path_type=Path))
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The new run's directory.")
 @nproc_option
-def replay(run: Path, output: Path, nproc: int | None) -> None:
+@trust_option
+def replay(run: Path, output: Path, nproc: int | None, trust_code: bool) -> None:
     """Run RUN again from its manifest, and say whether the losses match."""
     from trainer.plan.machine import this_machine
     from trainer.run.manifest import require_manifest
-    from trainer.workflows import replay
+    from trainer.workflows import replay, trust
     from trainer.workflows.train import Request
 
     if started_by_launcher():
         raise UnfitError("`trainer replay` starts its own ranks. Run it without a launcher, with --nproc.")
     manifest = require_manifest(run)
     recipe = replay.replay_recipe(manifest, run, output)
+    if not trust_code:
+        recipe = trust.trusted_recipe(run, manifest, recipe, trust.TRAIN_SECTIONS)
     if manifest.smoke:
         use_cpu_only()
     machine = this_machine()

@@ -7,10 +7,12 @@ from trainer.sync import publish
 from trainer.workflows.results import open_result
 
 
-def push(path: Path, step: int | str | None, repo: str | None, private: bool | None, replace: bool) -> str:
+def push(
+    path: Path, step: int | str | None, repo: str | None, private: bool | None, replace: bool, trust_code: bool = False
+) -> str:
     """Return the repository's address."""
     location = locate(path, step)
     if location.step is None and location.folder != location.run:
         return publish.push(location.run, repo, private, replace)
-    result = open_result(location.run, step=location.step)
+    result = open_result(location.run, step=location.step, trust_code=trust_code)
     return publish.push(location.run, repo, private, replace, model=result.final)

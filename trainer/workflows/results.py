@@ -13,18 +13,34 @@ from trainer.errors import RowError, UnfitError
 from trainer.inference.result import Result
 from trainer.run.location import Location, locate
 from trainer.storage import files
+from trainer.workflows.trust import trusted_recipe
+
+PREDICT_SECTIONS = ("model", "data")
+EVAL_SECTIONS = ("model", "data", "evaluation", "objective.rewards", "objective.teacher")
 
 
 def open_result(
-    path: Path, overrides: Sequence[str] = (), sections: Sequence[str] = ("model",), step: int | str | None = None
+    path: Path,
+    overrides: Sequence[str] = (),
+    sections: Sequence[str] = ("model",),
+    step: int | str | None = None,
+    trust_code: bool = False,
 ) -> Result:
     """Open the result. A checkpoint is converted into a folder of its own, which lasts as long as the result does.
 
-    The run may therefore go on, and prune that checkpoint, meanwhile.
+    The run may therefore go on, and prune that checkpoint, meanwhile. `sections` are the parts of the recipe that the
+    command reads, so they are what `overrides` may set, and their code must be trusted.
     """
     location = locate(path, step)
+
+    def opened(checkpoint: tuple[int, Path] | None = None) -> Result:
+        result = Result(location.run, overrides, sections, checkpoint)
+        if not trust_code:
+            result.recipe = trusted_recipe(location.run, result.manifest, result.recipe, sections, overrides)
+        return result
+
     if location.step is None:
-        return Result(location.run, overrides, sections)
+        return opened()
     from safetensors import SafetensorError
 
     from trainer.export import saving
@@ -34,7 +50,7 @@ def open_result(
         files.cache_folder().mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=files.cache_folder()))  # /tmp is seldom large enough
         try:
-            result = Result(location.run, overrides, sections, checkpoint=(location.step, folder))
+            result = opened((location.step, folder))
         except BaseException:
             folder.rmdir()
             raise
@@ -62,6 +78,7 @@ def _write_tokenizer(result: Result) -> None:
 
     if Location(result.run).folder.is_dir():
         finished = Result(result.run)
+        finished.recipe = result.recipe  # which says whether its code is trusted
         template, stops = finished.tokenizer.chat_template, finished.tokenizer.convert_ids_to_tokens(finished.stops)
     else:
         summary, tokenizer, tally = result.manifest.data_summary, result.base.tokenizer(), Tally()

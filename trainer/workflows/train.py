@@ -41,6 +41,7 @@ from trainer.workflows.preflight.start_from import keep_start
 from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
 from trainer.workflows.preflight.vllm_server import require_server
 from trainer.workflows.smoke import default_smoke_dir
+from trainer.workflows.trust import record_code
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
 
     job = preflight(recipe, topology, machine, pins_of(pinned, recipe), must_fit=True)
     manifest = manifest_of(job, request.smoke)
+    record_code(manifest)
     finished = earlier is not None and not (disposable and earlier.smoke) and has_whole_result(run, earlier)
     if earlier and finished and corrections.is_corrected(earlier, manifest):
         manifest = earlier  # its tokens no longer matter
