@@ -76,7 +76,7 @@ def test_what_names_nothing_that_can_be_trained_is_refused(adapter, message):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("adapter.targets=['re:(']", "not a valid regular expression"),
+        ("adapter.targets=['re:(']", "is no regular expression"),
         ("adapter.train_only=mlp", "Set adapter.type=none"),
         ("training.min_learning_rate=1", "is above training.learning_rate"),
     ],

@@ -1,9 +1,10 @@
 """The types that recipe keys have, and the base class of a recipe's sections."""
 
-import re
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from trainer.recipe.patterns import checked_pattern
 
 REGEX = "re:"  # begins a regular expression, where a module's name would stand
 
@@ -30,11 +31,9 @@ def _whole_from_one(value: float) -> float:
 
 
 def _patterns_compile(names: list[str]) -> list[str]:
-    for name in (name for name in names if name.startswith(REGEX)):
-        try:
-            re.compile(name.removeprefix(REGEX))
-        except re.error as error:
-            raise ValueError(f'"{name}" is not a valid regular expression ({error})') from error
+    for name in names:
+        if name.startswith(REGEX):
+            checked_pattern(name.removeprefix(REGEX))
     return names
 
 

@@ -16,6 +16,7 @@ from trainer.errors import UnfitError
 from trainer.model.capabilities import capabilities_of
 from trainer.model.structure import blocks, feed_forwards, fused_experts, routers, text_modules, token_mixers
 from trainer.recipe.fields import REGEX
+from trainer.recipe.patterns import full_matches
 from trainer.recipe.schema import Adapter
 
 _GROUPS = ["attention", "mlp", "experts", "all-linear"]
@@ -53,7 +54,7 @@ def ending_in(names: Iterable[str], endings: Iterable[str]) -> list[str]:
 def matching(names: Iterable[str], target: str) -> list[str]:
     """Return the names that end in `target` or, if that is a regular expression, that it matches whole."""
     if target.startswith(REGEX):
-        return list(filter(re.compile(target.removeprefix(REGEX)).fullmatch, names))
+        return full_matches(target.removeprefix(REGEX), names)
     return ending_in(names, [target])
 
 
