@@ -153,7 +153,7 @@ def test_a_pool_file_changes_a_built_in_one():
         (["--infiniband"], "this job has one"),
         (["--infiniband", "--nodes=2", "--pool=eks"], "no `infiniband` section"),
         (["--pool=nebus"], "neither a file nor one of eks, gke, nebius, plain"),
-        (["--pool=pool.yaml"], "pool.yaml: gpu: Extra inputs"),
+        (["--pool=pool.yaml"], 'pool.yaml: unknown key "gpu". Did you mean "gpus"?'),
     ],
 )
 def test_what_cannot_run_is_refused_before_anything_is_printed(words, message):

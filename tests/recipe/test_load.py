@@ -13,6 +13,7 @@ from tests.support.strategies import json_values, seeded
 from trainer.errors import UnfitError
 from trainer.recipe import text
 from trainer.recipe.load import built_in_recipes, load_recipe
+from trainer.recipe.new_runs import require_fit_for_new_run
 from trainer.recipe.schema import Recipe
 
 RECIPE = """\
@@ -163,6 +164,8 @@ def test_a_fault_is_placed_in_the_layer_that_made_it():
         ("data.train=[a, {path: b, weight: 0}]", "data.train.weight is 0; expected greater than 0."),
         ("data.train={weight: 2}", "data.train.path is missing. Write a source like"),
         ("data.train=[a", "Correct the YAML."),
+        ("objective=dpo", "objective is 'dpo'; expected a section like {type: NAME}."),
+        ("adapter.targets=['re:((a{999}){999}){999}']", "multiply to more than 1,000,000"),
     ],
 )
 def test_a_fault_in_an_override_is_named(override, message):
@@ -207,6 +210,26 @@ def test_text_in_an_override_stays_as_it_is_typed(key, value):
 
 def test_a_comment_after_a_number_in_an_override_is_still_one():
     assert load_recipe("quickstart", ["training.epochs=3 # three"]).training.epochs == 3
+
+
+def test_a_question_mark_and_a_last_colon_within_brackets_are_text():
+    assert text.parse(r"[re:(\w+\.?)+_prj, {pattern: ^Answer:}]", "") == [r"re:(\w+\.?)+_prj", {"pattern": "^Answer:"}]
+
+
+@seeded(200)
+@given(st.text("01xe_.:+-yno ?#\n\t'é😀\x85", max_size=6) | st.floats(allow_nan=False))
+def test_what_is_written_reads_the_same_in_yaml_1_1_and_1_2(value):
+    values = {"b": value, "a": [value, {str(value): None}]}
+    for written in (text.dump(values), text.dump_documents([values])):
+        assert text.parse(written, "") == yaml.safe_load(written) == values and written.startswith("b:")
+
+
+@pytest.mark.parametrize("rate", ["1", "2e4"])
+def test_a_new_run_is_refused_a_learning_rate_of_one_or_more_and_a_stored_recipe_opens(rate):
+    recipe = load_recipe("quickstart", [f"training.learning_rate={rate}"])
+    assert Recipe.model_validate_json(recipe.model_dump_json()).training.learning_rate == float(rate)
+    with pytest.raises(UnfitError, match="would destroy the model; expected less than 1"):
+        require_fit_for_new_run(recipe)
 
 
 def test_aliases_work_unless_they_hold_themselves_or_multiply():

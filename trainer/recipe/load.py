@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from trainer.console import nearest, say
 from trainer.errors import UnfitError
@@ -16,7 +16,7 @@ from trainer.recipe.explain import explain
 from trainer.recipe.fields import Text
 from trainer.recipe.importers import ornith as legacy
 from trainer.recipe.importers.translation import Translation
-from trainer.recipe.schema import Recipe
+from trainer.recipe.schema import Data, Model, Recipe, Source
 from trainer.recipe.text import Key
 
 _BATCH = ("batch_size", "batch_size_per_rank", "batch_tokens", "batch_tokens_per_rank")
@@ -31,6 +31,10 @@ _DISCARDS: dict[Key, list[Key]] = {
 }
 # These describe a built-in recipe's own data set, and go when the user brings other data.
 _WITH_BUILT_IN_DATA = ["eval", "config", "split", "eval_split", "revision", "columns", "files"]
+_IF_MISSING: dict[type[BaseModel], str] = {
+    **dict.fromkeys((Model, Data), "Set it, or start from a built-in recipe with `extends: quickstart`."),
+    Source: "Write a source like {path: data/train.jsonl, weight: 2}.",
+}
 
 
 @dataclass
@@ -163,12 +167,16 @@ def build(layers: Sequence[Layer]) -> Recipe:
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
+        faults = explain(error, Recipe, if_missing=_IF_MISSING)
+        raise UnfitError("\n".join(f"{_place(key, layers)}: {fault}" for key, fault in faults.items())) from error
 
-        def place(key: Key) -> str:
-            places = [found for layer in layers if key and (found := layer.place(key))]
-            return places[-1] if places else [layer for layer in layers if layer.lines or layer is layers[0]][-1].source
 
-        raise UnfitError(explain(error, place)) from error
+def _place(key: Key, layers: Sequence[Layer]) -> str:
+    """Name the last layer that sets `key`, or else the last file."""
+    for layer in reversed(layers):
+        if key and (place := layer.place(key)):
+            return place
+    return next((layer for layer in reversed(layers) if layer.lines), layers[0]).source
 
 
 def _discarded_by(layer: Layer, earlier: Sequence[Layer], values: dict[str, Any]) -> list[Key]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trainer.console import nearest
 from trainer.errors import UnfitError
 from trainer.recipe import rewards, user_code
+from trainer.recipe.explain import explain
 from trainer.recipe.objectives import OBJECTIVES, ObjectiveSettings, PluginSettings
 from trainer.recipe.schema import Recipe
 from trainer.storage.files import value_digest
@@ -35,25 +35,13 @@ class RegisteredObjective:
         try:
             return self.settings.model_validate(values)
         except ValidationError as error:
-            known = [key for key in self.settings.model_fields if key != "type"]
-            lines = [_sentence(finding, known) for finding in error.errors()]
+            lines = explain(error, self.settings, ("objective",)).values()
             raise UnfitError("\n".join([*lines, f'The objective "{self.name}" is at {self.place}.'])) from error
 
 
 @dataclass(frozen=True)
 class RegisteredCallback:
     callback: type
-
-
-def _sentence(finding: Any, known: list[str]) -> str:
-    key = ".".join(map(str, ["objective", *finding["loc"]]))
-    if finding["type"] == "extra_forbidden":
-        guess = nearest(str(finding["loc"][-1]), known)
-        advice = f'Did you mean "objective.{guess}"?' if guess else f"Known: {', '.join(['type', *known])}."
-        return f'unknown key "{key}". {advice}'
-    if finding["type"] == "missing":
-        return f"{key} is missing. Set it."
-    return f"{key} is {finding['input']!r}; {finding['msg'].replace('Input should be', 'expected')}."
 
 
 def _registrations(places: Sequence[str]) -> list[Any]:

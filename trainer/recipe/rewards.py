@@ -8,7 +8,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, model_validator
 
 from trainer.console import nearest
+from trainer.recipe.explain import explain
 from trainer.recipe.fields import Names, Section, Text, no_boolean
+from trainer.recipe.patterns import checked_pattern
 
 KEY = "objective.rewards"
 _Tokens = Annotated[int, Field(ge=0), BeforeValidator(no_boolean)]
@@ -25,13 +27,9 @@ class _ValidJson(Section):
 
 
 def _compiles(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"it is no regular expression ({error})") from error
     if found := re.search("[\a\b]", pattern):  # YAML's double quotes make a backspace of \b
         raise ValueError(f"it holds the control character {found[0]!r}. Put a pattern in single quotes")
-    return pattern
+    return checked_pattern(pattern)
 
 
 class _Regex(Section):
@@ -117,7 +115,7 @@ def checked(entry: object) -> Reward:
     try:
         reward = Reward.model_validate({"name": entry} if isinstance(entry, str) else entry)
     except ValidationError as error:
-        raise ValueError(_sentence(error, "a reward", "key", Reward)) from error
+        raise ValueError(" ".join(explain(error, Reward).values())) from error
     if not reward.is_built_in and ":" not in reward.name:
         guess = nearest(reward.name.casefold(), list(BUILT_IN))
         raise ValueError(
@@ -127,20 +125,10 @@ def checked(entry: object) -> Reward:
     try:
         reward.settings()
     except ValidationError as error:
-        raise ValueError(_sentence(error, reward.name, "option", BUILT_IN[reward.name])) from error
+        advice = "Write a reward like {name: regex, options: {pattern: ^Answer}}."
+        faults = explain(error, BUILT_IN[reward.name], ("options",), {_Regex: advice})
+        raise ValueError(f"in {reward.name}, {' '.join(faults.values())}") from error
     return reward
-
-
-def _sentence(error: ValidationError, owner: str, noun: str, section: type[Section]) -> str:
-    finding = min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
-    key = finding["loc"][0] if finding["loc"] else "options"
-    if finding["type"] == "extra_forbidden":
-        return f'{owner} has no {noun} "{key}". It has {", ".join(section.model_fields) or "none"}'
-    if finding["type"] == "missing":
-        return f'{owner} needs the {noun} "{key}", as in {{name: regex, options: {{pattern: ^Answer}}}}'
-    return (
-        f"the {key} of {owner}: {finding['msg'].removeprefix('Value error, ').replace('Input should be', 'expected')}"
-    )
 
 
 def _rewards(value: object) -> list[Reward]:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from trainer.errors import UnfitError
 from trainer.recipe import text
+from trainer.recipe.explain import explain
 from trainer.recipe.schema import Count, Section, Text
 
 BUILT_IN = Path(__file__).parent / "pools"
@@ -75,6 +76,4 @@ def load_pool(name: str) -> Pool:
     try:
         return Pool.model_validate(values)
     except ValidationError as error:
-        found = [(".".join(map(str, it["loc"])), it["msg"].removeprefix("Value error, ")) for it in error.errors()]
-        faults = "".join(f"{path}: {': '.join(filter(None, fault))}.\n" for fault in found)
-        raise UnfitError(f"{faults}A pool's keys are {', '.join(Pool.model_fields)}.") from error
+        raise UnfitError("\n".join(f"{path}: {fault}" for fault in explain(error, Pool).values())) from error

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from trainer.console import nearest
+from trainer.recipe.explain import expectation
 from trainer.recipe.text import Key
 
 _NOT_OF_THIS_RUN = "not used in a run of this kind"
@@ -77,8 +78,7 @@ class Keys:
         try:
             return _validator(kind).validate_python(value)
         except ValidationError as error:
-            wanted = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-            self.refuse(key, f"it is {value!r}; {wanted.partition(', unable to')[0]}")
+            self.refuse(key, f"it is {value!r}; {expectation(error.errors())}")
             return default
 
     def flag(self, key: str, default: bool = False) -> bool:
