@@ -3,14 +3,20 @@
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.oracle import corpus_of
 from tests.support.runs import chat, phrase, tiny_recipe
 from trainer.batching.partition import Partitioning, partition
 from trainer.data.cases import prompt_case
+from trainer.data.chat.render import Renderer, Tally
+from trainer.data.chat.template import choose
+from trainer.data.examples import Conversation
 from trainer.errors import UnfitError
 from trainer.model.loading.source import find_model
 from trainer.recipe.load import load_recipe
+from trainer.recipe.schema import Data
 
 GRPO = {"type": "grpo", "rewards": "length", "max_new_tokens": 10}
 ASKED = [{"role": "user", "content": "How many?"}]
@@ -83,3 +89,60 @@ def test_the_default_learning_rate_suits_rewards():
 
     assert rates == [1e-5, 1e-6]
     assert load_recipe("bare.yaml", [*words, "training.learning_rate=2e-4"]).training.learning_rate == 2e-4
+
+
+def started(content, **more):
+    return [*ASKED, {"role": "assistant", "content": content} | more]
+
+
+def test_a_prompt_column_that_ends_in_an_assistants_turn_is_gone_on_from():
+    rows = [{"prompt": started("Step 1:")}, {"prompt": started("Step 1:"), "answer": "4"}, {"messages": started("4")}]
+    split, tokenizer = prepared(rows)
+    cases = [prompt_case(split, position) for position in range(3)]
+    continued = tokenizer.apply_chat_template(started("Step 1:"), continue_final_message=True, return_dict=False)
+
+    assert cases[0].prompt_ids == cases[1].prompt_ids == continued and cases[1].prompt == started("Step 1:")
+    assert cases[2].prompt_ids == tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, return_dict=False)
+    assert [(case.prefill, case.wanted) for case in cases] == [("Step 1:", ""), ("Step 1:", "4"), ("", "4")]
+
+
+@pytest.mark.parametrize("prompt", [started("<think>\nLet me see,"), started("", reasoning_content="Let me see,")])
+def test_a_prefill_may_end_within_its_thoughts(prompt):
+    split, tokenizer = prepared([{"prompt": prompt}], family="qwen3_5_moe")
+
+    assert tokenizer.decode(split[0][0].ids).endswith("<|im_start|>assistant\n<think>\nLet me see,")
+
+
+def test_a_prompt_that_holds_the_template_gets_it_once_or_is_refused():
+    tokenizer = prepared([{"prompt": ASKED}])[1]
+    text = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, tokenize=False) + "So"
+    refused = prepared([{"prompt": text}, {"prompt": ASKED}])[0]
+    assert len(refused) == 1 and "set data.chat_template=plain" in str(refused.store.problems)
+    split, tokenizer = prepared([{"prompt": text}], "data.chat_template=plain")
+
+    assert tokenizer.decode(split[0][0].ids) == text
+
+
+@pytest.mark.parametrize("answer", [["foal", "colt"], {"target": ["foal", "colt"]}])
+def test_each_answer_in_a_list_is_a_reference(answer):
+    case = prompt_case(prepared([{"prompt": "A young horse?", "answer": answer}])[0], 0)
+
+    assert (case.wanted, case.references) == ("foal", ["foal", "colt"])
+
+
+@pytest.mark.parametrize("ending", ["\\n\\n", " ", ":", "\\n"])
+def test_a_prompt_has_the_tokens_that_training_shows_before_a_reply(ending):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    learner = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    backend.train_from_iterator(["Reply a Four\n\n"], learner)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+    source = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content + ' Reply" + ending + "' }}"
+        "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+    )
+    renderer = Renderer(tokenizer, choose(source, tokenizer), Data(train="unused"), len(tokenizer))
+    [trained] = renderer.example(Conversation(started("Four", trained=True), []), Tally())
+    prompt = renderer.prompt(Conversation(ASKED, []), None, Tally())[0]
+
+    assert prompt.ids.tolist() == trained.ids[~trained.trained].tolist()

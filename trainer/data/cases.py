@@ -26,6 +26,8 @@ class Case(BaseModel):
     prompt_ids: list[int]  # as in training
     wanted_ids: list[int]  # without the stop token
     wanted: str
+    references: list[str] = []  # where the row lists several answers, of which `wanted` is the first
+    prefill: str = ""  # the start of the reply, with which the prompt ends
     # Only users' metrics need these, which `add_rows` fills in:
     prompt: str | list[Message] = ""
     row: dict[str, Any] = {}

@@ -3,9 +3,12 @@
 import json
 from typing import Any
 
+from trainer.data.chat.prefill import prefill_of
 from trainer.data.chat.render import Renderer, Tally
 from trainer.data.examples import Content, Conversation, Example, Message
 from trainer.data.formats.prompts import prompt_in
+
+_OUR_KEYS = ("trained", "prefill")
 
 
 def prompt_example(
@@ -20,6 +23,10 @@ def prompt_example(
     tally.counts["with_reference"] += prompt.answer is not None
     row = columns_of(values)
     record = {"prompt": as_given(prompt.messages, row), "row": row, "wanted": wanted, "wanted_ids": wanted_ids}
+    if "prefill" in prompt.messages[-1]:
+        record["prefill"] = prefill_of(prompt.messages)
+    if prompt.answer is not None and len(prompt.answer.get("references", ())) > 1:
+        record["references"] = prompt.answer["references"]
     return Example.of(tokens), json.dumps(record).encode()
 
 
@@ -30,7 +37,7 @@ def columns_of(values: Any) -> dict[str, Any]:
 
 def as_given(messages: list[Message], row: dict[str, Any]) -> str | list[Message]:
     """Return a prompt as a user's function gets it: as text where the row's own is, as in TRL, and else as messages."""
-    messages = [{key: value for key, value in message.items() if key != "trained"} for message in messages]
+    messages = [{key: value for key, value in message.items() if key not in _OUR_KEYS} for message in messages]
     is_text = [m["role"] for m in messages if m["role"] != "system"] == ["user"] and not _holds_turns(row)
     return str(messages[-1]["content"]) if is_text else messages
 

@@ -54,6 +54,15 @@ class Encoder:
         tokens = Tokens(np.array(encoding.ids, dtype=np.int64), trained)
         return self._with_one_bos(tokens if until is None else tokens[: holding(until)])
 
+    def prompt(self, text: str) -> Tokens:
+        """Tokenize the text before a reply, as it is tokenized in training, where the reply follows it.
+
+        Spaces and line breaks at its end are split differently before a word, and the last may become part of it.
+        """
+        if not text[-1:].isspace() or text.isspace():
+            return self.passage(Passage(text, [], set()))
+        return self.passage(Passage(text + "a", [], set()), until=len(text))
+
     def document(self, text: str) -> Tokens:
         """Tokenize plain text, all of it trained, and end it with EOS unless it ends in a control token."""
         ids = self._encode(text, special_tokens=True).ids

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainer.data.chat import prefill
 from trainer.data.chat.dialogue import Dialogue, Dialogues, text_of, uses_tools
 from trainer.data.chat.encode import Encoder
 from trainer.data.chat.split import Splitter, windows
@@ -128,19 +129,29 @@ class Renderer:
         self._require_in_vocabulary(sequences)
         return self._within_limits(sequences, isinstance(content, Pair), tally, unread)
 
+    def exchange(self, asked: Conversation, answer: Message, tally: Tally) -> tuple[str, str]:
+        """Return the text that training shows before `answer`, and that of `answer` without its stop."""
+        messages = _trained_from([*asked.messages, answer | {"trained": True}], len(asked.messages))
+        with self._rendering([replace(asked, messages=messages)], False, tally) as (dialogue,):
+            *_, passage = dialogue.passages()
+        tally.stops |= passage.stops
+        start, end = passage.spans[-1]
+        reply = min((passage.text[start:end].removesuffix(stop) for stop in ["", *passage.stops]), key=len)
+        return passage.text[:start], reply
+
     def prompt(self, asked: Conversation, answer: Message | None, tally: Tally) -> tuple[Tokens, str, list[int]] | None:
         """Return the tokens that a reply follows, and the text and tokens of `answer` without its stop.
 
         A prompt over the limit is cut from its start, but for its first token. None means that it is left out.
         """
-        reply = (answer or {"role": "assistant", "content": "a"}) | {"trained": True}
-        whole = replace(asked, messages=_trained_from([*asked.messages, reply], len(asked.messages)))
-        with self._rendering([whole], False, tally) as (dialogue,):
-            *_, passage = dialogue.passages()
-        tally.stops |= passage.stops
-        start, end = passage.spans[-1]
-        tokens, wanted = self._encoder.passage(Passage(passage.text[:start], [], set())), passage.text[start:end]
-        wanted = min((wanted.removesuffix(stop) for stop in ["", *passage.stops]), key=len) if answer else ""
+        *earlier, last = asked.messages
+        if last.get("prefill"):
+            asked = replace(asked, messages=earlier)
+            text = "".join(self.exchange(asked, prefill.marked(last), tally)).rpartition(prefill.END)[0]
+            wanted = self.exchange(asked, answer, Tally())[1] if answer else ""
+        else:
+            text, wanted = self.exchange(asked, answer or {"role": "assistant", "content": "a"}, tally)
+        tokens, wanted = self._encoder.prompt(text), wanted if answer else ""
         self._require_in_vocabulary([tokens])
         tally.longest = max(tally.longest, len(tokens))
         limit = min(self.data.max_length, self.data.max_prompt_length or self.data.max_length)
@@ -262,6 +273,8 @@ class Renderer:
 
         notes: set[str] = set()
         dialogues = made_by(self._dialogues, notes.add)
+        if dialogues[0].spells_control:
+            prefill.refuse_rendered_prompt(dialogues[0], self._encoder.control)
         tally.notes.update(sorted(notes))
         tally.counts["with_tools"] += uses_tools(row, sides[0].tools)
         tally.counts["with_control_tokens"] += any(dialogue.spells_control for dialogue in dialogues)

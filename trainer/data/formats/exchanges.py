@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from trainer.data.examples import Message
+from trainer.data.formats.answers import answers_in
 from trainer.data.formats.leftovers import way_out
 from trainer.data.formats.messages import CALLS, are_messages, take_calls, take_reasoning, to_messages
 from trainer.data.formats.parts import text_of
@@ -34,6 +35,18 @@ def turns_in(value: Any, role: str, what: str, note: Note) -> list[Message]:
     return [message | {"trained": True} if role == "assistant" else message]
 
 
+def answer_of(row: Row, note: Note) -> list[Message]:
+    """Read the response column. Where it is only a reference, a list or an object holds answers that are all right."""
+    value = row.needed("response")
+    items = value if isinstance(value, list) else [value]
+    is_content = are_messages(value) or any(isinstance(item, dict) and "type" in item for item in items)
+    if not row.needs_answer and isinstance(value, list | dict) and not is_content:
+        answers = answers_in(value)
+        if answers:
+            return [{"role": "assistant", "content": answers[0], "trained": True, "references": answers}]
+    return turns_in(value, "assistant", row.names["response"], note)
+
+
 def with_system(row: Row, messages: list[Message], note: Note) -> list[Message]:
     """Put the row's system prompt first, or `data.system` where it has none."""
     system, has_own = text_of(row["system"], '"system"', note), bool(messages) and messages[0]["role"] == "system"
@@ -56,6 +69,8 @@ def prompt_of(row: Row, note: Note) -> list[Message]:
     turns = turns_in(row.needed("prompt"), "user", row.names["prompt"], note)
     if "prompt" not in row.shaping.formats and turns[-1]["role"] == "user":
         turns[-1]["content"] = _with_context(row, turns[-1]["content"], note)
+    if not row.needs_answer and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
+        turns[-1]["prefill"] = True
     history = structured(row.take("history"), '"history"') or []
     if are_messages(history):
         return with_system(row, to_messages(history, "history", note) + turns, note)
@@ -124,7 +139,7 @@ def has_calls(row: Row) -> bool:
 def complete_answer(row: Row, messages: list[Message], note: Note) -> None:
     """Add the row's columns of reasoning and tool calls to its last message, where that is an answer without them."""
     answer, left = messages[-1], row.left()
-    if answer["role"] != "assistant":
+    if answer["role"] != "assistant" or "prefill" in answer:
         return
     taken = set(left)
     if "reasoning_content" not in answer and "</think>" not in answer["content"]:

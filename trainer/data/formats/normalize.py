@@ -142,7 +142,7 @@ def _messages(row: Row, asked: set[str], is_pair: bool, note: Note) -> tuple[str
     if row.has("messages") and not (asked & {"prompt", "response"} and (has_exchange or "prompt" in asked)):
         messages = exchanges.with_system(row, to_messages(row["messages"], row.names["messages"], note), note)
         if messages[-1]["role"] != "assistant" and row.has("response"):
-            messages += exchanges.turns_in(row["response"], "assistant", row.names["response"], note)
+            messages += exchanges.answer_of(row, note)
         if messages[-1]["role"] != "assistant" and row.has("chosen") and row.has("rejected"):
             return None
         return "ShareGPT" if row.names["messages"].startswith("conversation") else "OpenAI messages", messages
@@ -155,7 +155,7 @@ def _messages(row: Row, asked: set[str], is_pair: bool, note: Note) -> tuple[str
             return prompt_name, exchanges.prompt_of(row, note)
     if not has_exchange or (not row.needs_answer and not row.has("response")):
         return None
-    answer = exchanges.turns_in(row.needed("response"), "assistant", row.names["response"], note)
+    answer = exchanges.answer_of(row, note)
     first = 0 if answer[0]["role"] == "assistant" else len(answer) - 1
     return layout, exchanges.prompt_before(row, answer[:first], answer, note) + answer[first:]
 

@@ -13,7 +13,7 @@ from trainer.recipe.schema import Source
 
 @dataclass(frozen=True)
 class Prompt:
-    messages: list[Message]
+    messages: list[Message]  # the last has "prefill" where it is the start of the reply
     tools: list[Tool]
     answer: Message | None  # the last turn, if an assistant's; of a pair, the chosen one; never one labelled bad
     template_arguments: dict[str, Any]
@@ -37,10 +37,10 @@ def prompt_in(layout: str, content: Content) -> Prompt:
         advice = "Set data.columns.prompt=COLUMN or data.prompt_format" if layout == "text" else "Give it as messages"
         raise RowError(f"the row is {layout}, and has no prompt. {advice}")
     messages, answer = conversation.messages, None
-    if messages[-1]["role"] == "assistant":
+    if messages[-1]["role"] == "assistant" and "prefill" not in messages[-1]:
         *messages, answer = messages
         is_empty = not (answer["content"].strip() or "tool_calls" in answer)
         answer = None if is_empty or (isinstance(content, Labelled) and not content.desirable) else answer
-    if all(message["role"] == "system" for message in messages):
+    if all(message["role"] == "system" or "prefill" in message for message in messages):
         raise RowError("the row has no message to answer")
     return Prompt(messages, conversation.tools, answer, conversation.template_arguments)
