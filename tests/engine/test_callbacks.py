@@ -75,6 +75,17 @@ def test_a_fault_in_a_callback_names_its_line_and_saves_the_step():
     assert [line["step"] for line in metrics() if "loss" in line] == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_callback_that_raises_does_not_cancel_an_early_stop():
+    recipe = tiny_recipe(output={"eval_every": 1}, training={"learning_rate": 1e-12}, evaluation={"patience": 1})
+    Path("stop.py").write_text(FIRST_RANK.format("line['absent']"))
+    assert trainer("train", recipe, "plugins=stop.py").code == 1
+
+    Path("stop.py").write_text(FIRST_RANK.format("line['eval_mended'] = 1"))
+    trainer("train", recipe, "plugins=stop.py").ok()
+    assert [line["step"] for line in metrics()] == [0, 1, 1, 2, 2] and metrics()[-1]["eval_mended"] == 1
+    assert (manifest()["status"], manifest()["steps"]) == ("finished", 2)
+
+
 def test_an_on_policy_source_is_asked_only_after_the_step_before():
     Path("sampler.py").write_text("""\
 from trainer.plugins import Callback, register_callback
@@ -89,8 +100,8 @@ class Sampler(Callback):
         assert self.loop.step == step - 1
         return self.corpus.examples(1)[:1] * step
 
-    def figures(self):
-        return {}
+    def __getattr__(self, name):
+        return getattr(self.corpus, name)
 """)
     trainer("train", tiny_recipe(), "plugins=sampler.py").ok()
     assert column("run", "examples") == [1, 2, 3, 4, 5, 6]

@@ -57,7 +57,7 @@ def step_of(learner, examples, budget=20):
     """In several micro-batches, and without the replies that need no pass."""
     work = Batcher(Partitioning(1, budget, True, True, False, 1e9), learner.objective, 0).work(examples)
     learner.zero_grad()
-    losses = [learner(batch, work.counts)[0] for batch in work.batches]
+    losses = [learner(batch, work.counts)[0] for batch in work.stages[0].batches]
     sum(losses).backward()
     return sum(losses).item(), {name: value.grad for name, value in learner.trainable_parameters().items()}, work
 
@@ -93,7 +93,7 @@ def test_loss_and_gradients_equal_trls(adapter, ours, theirs):
     peer, wanted = trl_loss(learner, tokenizer, groups, **theirs)
     loss, gradients, work = step_of(learner, examples_of(learner, prompts, groups))
 
-    assert len(work.batches) > 1 and abs(loss) > 1e-3 and loss == pytest.approx(wanted.item(), rel=1e-4)
+    assert len(work.stages[0].batches) > 1 and abs(loss) > 1e-3 and loss == pytest.approx(wanted.item(), rel=1e-4)
     assert_same_gradients(gradients, gradients_of(peer.model, wanted), tolerance=1e-4)
 
 
@@ -120,7 +120,12 @@ def test_a_group_without_spread_counts_in_the_divisor_and_is_not_computed():
     distinct = {tuple(reply.tokens[: end + 1]) for reply in groups[0] for end in range(len(reply.tokens))}
     assert work.computed_tokens == len(prompts[0]) + len(distinct)
     assert work.counts["target_tokens"] == sum(len(reply.tokens) for group in groups[:2] for reply in group)
-    assert not Batcher(Partitioning(2, 99, True, True, False, 1e9), learner.objective, 0).work(examples[1::2]).batches
+    assert (
+        not Batcher(Partitioning(2, 99, True, True, False, 1e9), learner.objective, 0)
+        .work(examples[1::2])
+        .stages[0]
+        .batches
+    )
 
 
 def test_the_samplers_entropy_is_that_of_the_policy_at_its_temperature():

@@ -65,7 +65,7 @@ def test_kto(raised):
     loss, kl = 0.0, 0.0
     for part in (LABELLED[:2], LABELLED[2:]):
         batch = Batch([sequence for (sequence,) in part], True, True)
-        batch.baseline = baseline
+        learner.objective.baseline = baseline
         share, figures = learner(batch, learner.objective.counts(LABELLED))
         share.backward()
         loss, kl = loss + share.item(), kl + figures[1].item()

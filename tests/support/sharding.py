@@ -8,7 +8,7 @@ from pathlib import Path
 from torch.distributed.utils import _to_kwargs
 
 from tests.support.processes import command_line
-from trainer.engine import learner, loop
+from trainer.engine import executor, learner
 from trainer.model.structure import blocks
 
 # A miniature's weights lie below ZeRO-3's usual thresholds, and would never be released.
@@ -25,11 +25,11 @@ RELEASING = {
 
 def noting_what_is_held(*words):
     """Appends a line to held-RANK for each forward pass: what it was, and which tensors outlived it."""
-    forward = loop.Loop._forward
+    forward = executor.StepExecutor.forward_backward
 
-    def noted(self, batch, counts, weight):
+    def noted(self, batch, counts):
         weights, inputs, backward = {}, {}, self.strategy.backward
-        line = {"training": self.learner.training, "weight": weight, "tokens": batch.tokens}
+        line = {"training": self.learner.training, "weight": float(not batch.made_up), "tokens": batch.tokens}
         line["keys"] = sum(sum(forest.key_lengths) for forest in batch.forests)
 
         def note(module, arguments, _):
@@ -51,7 +51,7 @@ def noting_what_is_held(*words):
         hooks = [module.register_forward_hook(note, prepend=True) for module in names]
         self.strategy.backward = before_backward
         try:
-            return forward(self, batch, counts, weight)
+            return forward(self, batch, counts)
         finally:
             self.strategy.backward = backward
             for hook in hooks:
@@ -59,7 +59,7 @@ def noting_what_is_held(*words):
             with Path(f"held-{os.environ.get('RANK', 0)}").open("a") as file:
                 print(json.dumps(line), file=file)
 
-    loop.Loop._forward = noted
+    executor.StepExecutor.forward_backward = noted
     command_line(*words)
 
 

@@ -1,29 +1,40 @@
 """This rank's part of a step, laid out and ready for the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import Tensor
 
-from trainer.batching.mismatch import mismatched
-from trainer.batching.partition import Partitioning, partition
+from trainer.batching.partition import MicroBatch, Partitioning, partition
 from trainer.data.examples import StepItem, Tokens
 from trainer.model.scorer import Batch
-from trainer.objectives.base import Objective
+from trainer.objectives.base import Measure, Objective
 
 _BRANCHES = 16  # enough to reach attention's bound on gathered keys, with eight query heads for each key head
 _ANY_VOCABULARY = 256  # ids below this exist in every model
 
 
 @dataclass(frozen=True)
-class Work:
-    batches: list[Batch]
+class Stage:
+    """Micro-batches that do not depend on each other. They may depend on those of a step's earlier stages."""
+
+    batches: list[Batch]  # this rank's
     rounds: int  # the most micro-batches that any rank has
-    counts: dict[str, int]  # over all ranks, as are those below
+    measure: Measure | None = None  # takes the objective's place, and runs without a gradient
+    results: list[tuple[Batch, Tensor]] = field(default_factory=list)  # what `measure` has returned so far
+
+
+@dataclass(frozen=True)
+class Work:
+    """This rank's stages of a step, in order. The other fields are over all ranks."""
+
+    stages: list[Stage]
+    examples: Sequence[StepItem]
+    counts: dict[str, int]
     tokens: int
     computed_tokens: int
     attended_pairs: float
-    mismatched: "Work | None" = None  # the same prompts with each other's answers, where the objective measures those
 
 
 @dataclass(frozen=True)
@@ -32,28 +43,27 @@ class Batcher:
     objective: Objective
     rank: int
     seed: int = 0
-    mismatch_length: int | None = None  # the most tokens of a mismatched sequence; None makes none
-
-    def _batch(self, sequences: Sequence[Tokens], step: int = 0) -> Batch:
-        score_all = self.objective.score_all(sequences)
-        return Batch(sequences, self.partitioning.packs, self.partitioning.share, score_all, seed=(self.seed, step))
 
     def work(self, examples: Sequence[StepItem], step: int = 0) -> Work:
-        work = self.laid_out(examples, step)
-        if self.mismatch_length is None:
-            return work
-        return replace(work, mismatched=self.laid_out(mismatched(examples, self.mismatch_length), step))
-
-    def laid_out(self, examples: Sequence[StepItem], step: int = 0) -> Work:
         parts = partition(self.objective.computed(examples), self.partitioning)
         return Work(
-            batches=[self._batch(micro.sequences, step) for micro in parts[self.rank]],
-            rounds=max(1, *map(len, parts)),
+            stages=[self._stage(parts, step)],
+            examples=examples,
             counts=self.objective.counts(examples),
             tokens=sum(len(sequence) for example in examples for sequence in example),
             computed_tokens=sum(micro.tokens for micros in parts for micro in micros),
             attended_pairs=sum(self.partitioning.pairs(micro) for micros in parts for micro in micros),
         )
+
+    def measuring(self, examples: Sequence[StepItem], measure: Measure) -> Stage:
+        return replace(self._stage(partition(examples, self.partitioning)), measure=measure)
+
+    def _stage(self, parts: Sequence[Sequence[MicroBatch]], step: int = 0) -> Stage:
+        return Stage([self._batch(micro.sequences, step) for micro in parts[self.rank]], max(1, *map(len, parts)))
+
+    def _batch(self, sequences: Sequence[Tokens], step: int = 0, made_up: bool = False) -> Batch:
+        packs, share = self.partitioning.packs, self.partitioning.share
+        return Batch(sequences, packs, share, self.objective.score_all(sequences), (self.seed, step), made_up)
 
     def largest(self, longest_examples: Sequence[StepItem]) -> Batch:
         """Make the worst micro-batch that a step of these could have, were all given to one rank.
@@ -68,12 +78,12 @@ class Batcher:
             longest, spare = max(sequences, key=len), sum(1 for example in longest_examples for _ in example) - 1
             stem = replace(longest, trained=np.arange(len(longest)) == len(longest) - 1)
             sequences += [_with_token(stem, -1, index) for index in range(min(_BRANCHES, spare + spare % 2))]
-        return self._batch(sequences)
+        return self._batch(sequences, made_up=True)
 
     def idle(self) -> Batch:
-        """The least that passes through every layer, for a rank that must keep step with the others. It weighs zero."""
+        """Make the least that passes through every layer, for a rank that must keep step with the others."""
         sequence = Tokens(np.arange(1, 9), np.arange(8) > 0)
-        return self._batch([sequence] * (2 if self.partitioning.paired else 1))
+        return self._batch([sequence] * (2 if self.partitioning.paired else 1), made_up=True)
 
 
 def _with_token(sequence: Tokens, position: int, token: int) -> Tokens:

@@ -1,25 +1,16 @@
 """What the `evaluation` section adds to a run, as callbacks: task metrics, the best checkpoint and early stopping."""
 
-from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, cast
 
 from trainer.console import say, warn
-from trainer.engine.callbacks import Callback
+from trainer.engine.callbacks import Callback, LoopView
 from trainer.errors import TrainerError
-from trainer.export.saving import generation_config
-from trainer.generation.generate import Decoding, Request
 from trainer.generation.replies import CallSyntax
 from trainer.recipe.schema import Recipe
 from trainer.rewards import judge as task_metrics
-from trainer.rollout.on_policy import OnPolicySource, RewardedSource
-from trainer.rollout.sampling import sample
 from trainer.run import checkpoints
 from trainer.run.best import Criterion, best_saved, kept_step, unknown_figure
 from trainer.run.metrics import SAMPLES, Line, read_metrics
-
-if TYPE_CHECKING:
-    from trainer.engine.loop import Loop
 
 _SAMPLES = 3
 
@@ -27,8 +18,12 @@ _SAMPLES = 3
 def with_evaluation(recipe: Recipe, others: list[Callback]) -> list[Callback]:
     """Put the metrics before the other callbacks and the ranking after them, so that each sees the figures it needs."""
     settings = recipe.evaluation
-    ranks = settings.best is not None or settings.patience is not None
-    return [*[TaskMetrics()] * bool(settings.metrics or recipe.objective.scored_by), *others, *[KeepBest()] * ranks]
+    callbacks = list(others)
+    if settings.metrics or recipe.objective.scored_by:
+        callbacks.insert(0, TaskMetrics())
+    if settings.best is not None or settings.patience is not None:
+        callbacks.append(KeepBest())
+    return callbacks
 
 
 class TaskMetrics(Callback):
@@ -36,25 +31,11 @@ class TaskMetrics(Callback):
 
     every_rank = True
 
-    def on_start(self, loop: "Loop") -> None:
-        self._tokenizer = loop.job.source.tokenizer()
-        self._decoding = Decoding(
-            generation_config(loop.job.source, self._tokenizer, loop.job.stop_tokens).eos_token_id
-        )
-
-    def on_evaluation(self, loop: "Loop", line: Line) -> None:
-        recipe, cases = loop.job.recipe, loop.job.evaluations.cases
-        requests = [Request(case.prompt_ids, recipe.reply_limit or case.default_limit) for case in cases]
-        sampler = loop.source.sampler if isinstance(loop.source, OnPolicySource) else partial(sample, loop)
-        replies = sampler(requests, self._decoding)
-        completions = [task_metrics.Completion.of(self._tokenizer, reply) for reply in replies]
-        figures: Line = {}
-        scores, fault = {}, None
-        if recipe.objective.scored_by:
-            rewards = cast(RewardedSource, loop.source).rewards
-            _, verdicts = rewards.judge(cases, [[reply] for reply in replies])
-            scores = task_metrics.joined(verdicts)
-            figures = rewards.figures(verdicts) | {"reply_tokens": fmean(len(reply.ids) for reply in replies)}
+    def on_evaluation(self, loop: LoopView, line: Line) -> None:
+        cases, tokenizer = loop.job.evaluations.cases, loop.policy.tokenizer
+        answers = loop.source.evaluate(cases)
+        replies, scores, figures, fault = answers.replies, answers.scores, dict(answers.metrics), None
+        completions = [task_metrics.Completion.of(tokenizer, reply) for reply in replies]
         if loop.world.is_main:
             try:
                 own = self._metrics(loop, completions)
@@ -62,14 +43,14 @@ class TaskMetrics(Callback):
             except TrainerError as error:
                 fault = str(error)
         if fault := loop.world.from_main(fault):
-            loop.fail(fault)
+            loop.control.fail(fault)
         figures["cut_off"] = fmean(not reply.stopped for reply in replies)
         batch, verdict = list(zip(cases, completions, strict=True)), task_metrics.Verdict(scores)
         shown = range(0, len(cases), max(1, len(cases) // _SAMPLES))[:_SAMPLES]
         line |= {f"eval_{name}": value for name, value in figures.items()}
-        line[SAMPLES] = [task_metrics.sample_of(self._tokenizer, batch, verdict, at) for at in shown]
+        line[SAMPLES] = [task_metrics.sample_of(tokenizer, batch, verdict, at) for at in shown]
 
-    def _metrics(self, loop: "Loop", completions: list[task_metrics.Completion]) -> task_metrics.Scores:
+    def _metrics(self, loop: LoopView, completions: list[task_metrics.Completion]) -> task_metrics.Scores:
         recipe, plan = loop.job.recipe, loop.job.evaluations
         syntax = CallSyntax(**plan.call_syntax) if plan.call_syntax else None
         seconds = recipe.execution.timeout_seconds
@@ -84,7 +65,7 @@ class KeepBest(Callback):
 
     every_rank = True
 
-    def on_evaluation(self, loop: "Loop", line: Line) -> None:
+    def on_evaluation(self, loop: LoopView, line: Line) -> None:
         settings, criterion = loop.job.recipe.evaluation, Criterion.of(loop.job.recipe)
         verdict = None
         if loop.world.is_main:
@@ -101,9 +82,9 @@ class KeepBest(Callback):
         if verdict == "save":
             loop.save()
         elif verdict:
-            loop.fail(verdict)
+            loop.control.fail(verdict)
 
-    def on_finish(self, loop: "Loop") -> None:
+    def on_finish(self, loop: LoopView) -> None:
         recipe = loop.job.recipe
         if not loop.world.is_main or not recipe.evaluation.best:
             return

@@ -1,13 +1,12 @@
 """The module that a strategy wraps: a micro-batch goes in, and its share of the step's loss comes out."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.batching.forest import lay_out
 from trainer.batching.partition import partition
@@ -18,6 +17,7 @@ from trainer.engine.checkpoint.start_from import load_start
 from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
 from trainer.export.saving import OBJECTIVE_PREFIX
+from trainer.launch.control import RunControl
 from trainer.model import adapters
 from trainer.model.adapters.reference import keep_reference
 from trainer.model.assembly import assemble, scorer_for
@@ -29,12 +29,11 @@ from trainer.model.loading.source import ModelSource
 from trainer.model.loading.teacher import about_teacher, load_frozen
 from trainer.model.scorer import Batch, Scorer
 from trainer.objectives import attached_objective
-from trainer.objectives.base import Metric, Objective
+from trainer.objectives.base import Measure, Metric, Objective
 from trainer.plan.strategies import sharding_of
 from trainer.recipe.objectives import PluginSettings
 
 _TIMED_MICRO_BATCHES = 5
-Measure = Callable[[Scorer, Batch, torch.device], Tensor]
 
 
 class Learner(nn.Module):
@@ -53,18 +52,21 @@ class Learner(nn.Module):
         return self.scorer.model
 
     def trainable_parameters(self) -> dict[str, nn.Parameter]:
-        """By the names that they have in checkpoints."""
+        """Return the trained parameters, by the names that they have in checkpoints."""
         own = {OBJECTIVE_PREFIX + name: p for name, p in self.objective.named_parameters() if p.requires_grad}
         return adapters.trained_parameters(self.model) | own
+
+    def autocast(self) -> AbstractContextManager[None]:
+        mixed = self.compute_dtype != torch.float32
+        # Autocast's cache would keep a copy of each weight that ZeRO-3 and FSDP have just let go of.
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False)
 
     def forward(self, batch: Batch, counts: dict[str, int], measure: Measure | None = None) -> Any:
         """Return the loss, and a detached value for each of `metrics`. Added up over a step, they are its means.
 
         A `measure` takes the objective's place. It runs here, since strategies gather weights around this call.
         """
-        mixed = self.compute_dtype != torch.float32
-        # Autocast's cache would keep a copy of each weight that ZeRO-3 and FSDP have just let go of.
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+        with self.autocast():
             if measure is not None:
                 return measure(self.scorer, batch, self.device)
             sums, balancing = self.objective(self.scorer, batch, self.device)
@@ -108,8 +110,8 @@ def _frozen_scorer(source: ModelSource, job: Job, world: World, lengths: list[Le
     return scorer
 
 
-def build_learner(job: Job, world: World, with_copy: bool = False) -> Learner:
-    """Load the model, its objective, and any second model. `with_copy` asks for a frozen copy where none is planned."""
+def build_learner(job: Job, world: World, control: RunControl) -> Learner:
+    """Load the model, its objective, and any second model."""
     recipe, dtype = job.recipe, load.DTYPES[job.choices.dtype]
     sharded = sharding_of(job.choices.strategy).weights
     device = _loaded_on(job, world) if recipe.model.quantization == "none" else world.device
@@ -129,10 +131,11 @@ def build_learner(job: Job, world: World, with_copy: bool = False) -> Learner:
     for line in lines:
         say(line)
     hold_activations(model, job.choices)
-    if job.teacher or recipe.copies_reference or with_copy:
-        scorer.set_frozen(_frozen_scorer(job.teacher or job.source, job, world, lengths, timed))
     torch.manual_seed(recipe.training.seed)
     objective = attached_objective(recipe, model, job.source)
+    objective.join_run(control)
+    if job.teacher or recipe.copies_reference or objective.needs_base_copy:
+        scorer.set_frozen(_frozen_scorer(job.teacher or job.source, job, world, lengths, timed))
     if not sharded:
         objective.to(world.device)
     learner = Learner(scorer, objective, dtype, world.device)

@@ -4,42 +4,43 @@ import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 
 from trainer.batching.schedule import Schedule
-from trainer.batching.source import ExampleSource
 from trainer.console import say
 from trainer.engine import callbacks, usage
 from trainer.engine.allocator import keep_freed_memory, return_freed_memory
 from trainer.engine.batches import Batcher, Work
 from trainer.engine.checkpoint import state
 from trainer.engine.checkpoint.final import save_final
-from trainer.engine.distributed.world import SLOW_SECONDS, World
+from trainer.engine.distributed.world import World
 from trainer.engine.evaluation import with_evaluation
+from trainer.engine.executor import StepExecutor
 from trainer.engine.held_out import held_out_means
 from trainer.engine.job import Job
 from trainer.engine.learner import build_learner
 from trainer.engine.optim.learning_rate import learning_rate_factor
+from trainer.engine.policy import TrainedPolicy
 from trainer.engine.progress import Display, closing_words
 from trainer.engine.strategies import apply_strategy
 from trainer.engine.watchdog import Watchdog
-from trainer.errors import FAILED, AgreedError, StoppedError, TrainerError
+from trainer.errors import AgreedError
+from trainer.generation.replies import CallSyntax
+from trainer.launch.control import RunControl
 from trainer.launch.watch import Watch
-from trainer.model.scorer import Batch
-from trainer.objectives.reference import CachedReference, set_baseline
 from trainer.plan.strategies import sharding_of
 from trainer.recipe.plugins import find_callbacks
 from trainer.report import write_after_run
 from trainer.report.trackers import Trackers
 from trainer.rollout.on_policy import source_for
+from trainer.rollout.policy import Policy
 from trainer.run import checkpoints, metrics
-from trainer.run.directory import disk_message, mark_finished, record_last_step, record_memory
+from trainer.run.directory import mark_finished, record_last_step, record_memory
 from trainer.run.final import why_nothing_was_learnt
 from trainer.run.manifest import Memory, require_manifest
 from trainer.sync.publish import Publisher
@@ -52,18 +53,33 @@ class Loop:
         self.job, self.world, self.watch, self.run = job, world, watch, job.run
         self.corpus = job.corpus()
         self.schedule = Schedule.of(job.recipe, len(self.corpus.train))
+        self.control = RunControl(
+            self.run, job.recipe, self.corpus, self.schedule, world, watch, self.save, last_step=self.schedule.steps
+        )
         self.callbacks = with_evaluation(job.recipe, find_callbacks(job.recipe.plugins))
-        self.last_step, self._stop_reason = self.schedule.steps, ""
+        self._stop_reason = ""
         self._learning_rate_factor = learning_rate_factor(job.recipe.training, self.schedule)
-        with self._slow("loading"):
+        with self.control.slow("loading"):
+            self._find_step()
             self._restore()
-            self.source: ExampleSource = source_for(self)
+            self.policy: Policy = TrainedPolicy(job, self.strategy)
+            syntax, columns = job.evaluations.call_syntax, job.evaluations.columns
+            self.source = source_for(self.control, self.policy, CallSyntax(**syntax) if syntax else None, columns)
 
-    def _restore(self) -> None:
-        job, world = self.job, self.world
+    @property
+    def step(self) -> int:
+        return self.control.step
+
+    @property
+    def last_step(self) -> int:
+        return self.control.last_step
+
+    def _find_step(self) -> None:
+        """Go back to the newest whole checkpoint, and drop the lines that came after it."""
+        world = self.world
         found = 0, False, self.last_step
         if world.is_main:
-            with self._writing():
+            with self.control.writing():
                 step = checkpoints.newest_good_step(self.run)
                 metrics.rewind(self.run, step)
                 # A stop holds if the checkpoint of its step was saved. If not, it is asked for again on the way.
@@ -71,22 +87,22 @@ class Loop:
                     record_last_step(self.run, self.last_step, None)
             evaluated = any(line["step"] == step for line in metrics.evaluations(metrics.read_metrics(self.run)))
             found = step, evaluated, require_manifest(self.run).steps
-        self.step, self._evaluated, self.last_step = world.from_main(found)
+        self.control.step, self._evaluated, self.control.last_step = world.from_main(found)
         losses = list(metrics.losses(metrics.read_metrics(self.run)).values()) if world.is_main else []
-        self._watchdog = Watchdog(job.recipe.training, world.from_main(losses))
+        self._watchdog = Watchdog(self.job.recipe.training, world.from_main(losses))
         self._saved_step, self._saved_at = self.step, time.monotonic()
-        checkpoint = checkpoints.folder(self.run, self.step)
 
-        self._reference = CachedReference(self, self._writing) if job.recipe.caches_reference else None
-        self.learner = build_learner(job, world, with_copy=bool(self._reference and self._reference.needs_copy))
+    def _restore(self) -> None:
+        """Build the model and the optimizer, as the checkpoint of `step` has them."""
+        job, world = self.job, self.world
+        checkpoint = checkpoints.folder(self.run, self.step)
+        self.learner = build_learner(job, world, self.control)
         if self.step:
             say(f"Resuming from {checkpoint}")
             state.restore_weights(self.learner, checkpoint)
         self.strategy = apply_strategy(self.learner, job, world)
-        mismatch_length = job.recipe.data.max_length if job.recipe.objective.entry.mismatches else None
-        self.batcher = Batcher(
-            job.partitioning(), self.learner.objective, world.rank, job.recipe.training.seed, mismatch_length
-        )
+        self.batcher = Batcher(job.partitioning(), self.learner.objective, world.rank, job.recipe.training.seed)
+        self.executor = StepExecutor(self.strategy, self.batcher, self.control)
         self.learner.train()
         self._rehearse()
         if self.step:
@@ -99,23 +115,26 @@ class Loop:
         longest = np.argsort(train.column("tokens"), kind="stable")[-self.schedule.batch_size :]
         largest = self.batcher.largest([train.planned(int(position)) for position in longest])
         if self.world.device.type == "cpu":
-            (return_freed_memory if job.choices.recomputed_layers else keep_freed_memory)()
+            if job.choices.recomputed_layers:
+                return_freed_memory()
+            else:
+                keep_freed_memory()
         counts = {metric.per: 1 for metric in self.learner.metrics.values()}
-        self._forward(self.batcher.idle(), counts, weight=0.0)
+        self.executor.forward_backward(self.batcher.idle(), counts)
         self.strategy.update(learning_rate=0.0)
         if self.corpus.held_out is not None and sharding_of(job.choices.strategy).weights:
             # After an evaluation ZeRO-3 has to learn the order of the modules again, and holds more of them meanwhile.
             with torch.no_grad():
                 self.strategy.module.eval()
-                self._forward(self.batcher.idle(), counts, weight=0.0)
+                self.executor.forward_backward(self.batcher.idle(), counts)
                 self.learner.objective.evaluation_notes(job.source)  # or the first real one would show these
                 self.strategy.module.train()
-        self._forward(largest, counts, weight=0.0)
+        self.executor.forward_backward(largest, counts)
         self.strategy.update(learning_rate=0.0)
         if self.world.is_main:
             predicted = job.predicted_peak(largest.tokens) / 2**30
             memory = Memory(tokens=largest.tokens, predicted_gib=predicted, measured_gib=usage.peak_gib(self.world))
-            with self._writing():
+            with self.control.writing():
                 record_memory(self.run, memory)
             if job.machine.gpus:
                 say(f"Largest micro-batch: {memory.measured_gib:.1f} GiB at its peak, {predicted:.1f} GiB predicted")
@@ -128,11 +147,10 @@ class Loop:
             f"{self.strategy.name}, {job.choices.dtype}, {self.world.device.type}, {job.choices.describe()}"
         )
         self.watch.defer_signals()
-        timeout = job.recipe.execution.timeout_seconds if self.world.size > 1 else None
-        with self._reporting(), self.watch.expecting_progress("training", timeout), ThreadPoolExecutor(1) as ahead:
+        timeout = job.recipe.execution.timeout_seconds
+        with self._reporting(), self.control.within(timeout, "training"), ThreadPoolExecutor(1) as ahead:
             self._notify("on_start")
-            if self._reference:
-                self._reference.complete()
+            self.learner.objective.before_training(self.executor.measure)
             if not self._evaluated and (self.step == 0 or self._due(output.eval_every)):
                 self.evaluate()
             upcoming = None
@@ -140,7 +158,9 @@ class Loop:
                 began = time.perf_counter()
                 work = upcoming.result() if upcoming else self._work(self.step + 1)
                 upcoming = None if self.source.on_policy else ahead.submit(self._work, self.step + 2)
-                line = self.take_step(work) | self.source.figures() | {"seconds": time.perf_counter() - began}
+                line = self.take_step(work)
+                self.source.after_step(line)
+                line["seconds"] = time.perf_counter() - began
                 self._notify("on_step", line | usage.gpu_metrics(line, job, self.world))
                 if self._due(output.save_every) or self._save_is_overdue():
                     self.save()
@@ -148,11 +168,12 @@ class Loop:
                     self.evaluate()
             self.save()  # where an evaluation has ended the run
             self._notify("on_finish")
+            self.source.close()
             if job.source.is_random:
                 return ""
             if reason := self.world.from_main(self.world.is_main and why_nothing_was_learnt(self.run, job.recipe)):
                 raise AgreedError(reason)
-            with self._slow("saving the result"), self._writing():
+            with self.control.slow("saving the result"), self.control.writing():
                 save_final(self.strategy, job, self.step, self.watch.progress)
                 self.world.barrier()
         return (
@@ -170,7 +191,7 @@ class Loop:
         torch.manual_seed(
             int(np.random.SeedSequence([self.job.recipe.training.seed, step, self.world.rank]).generate_state(1)[0])
         )
-        means = self._pass(work, work.counts)
+        means = self.executor.run(work, work.counts)
         if not math.isfinite(means["loss"]):
             self._refuse_step(step, f"the loss is {means['loss']}")
         self._watchdog.check(step, means["loss"])
@@ -178,7 +199,7 @@ class Loop:
         grad_norm = self.strategy.update(learning_rate)
         if not math.isfinite(grad_norm):
             self._refuse_step(step, "the gradient is not finite")
-        self.step, targets = step, work.counts["target_tokens"]
+        self.control.step, targets = step, work.counts["target_tokens"]
         return {"step": step, **means, "grad_norm": grad_norm, "learning_rate": learning_rate} | {
             "examples": work.counts["examples"],
             "tokens": work.tokens,
@@ -191,57 +212,12 @@ class Loop:
             "strategy": self.strategy.name,
         }
 
-    def rounds(self, work: Work) -> Iterator[tuple[Batch | None, bool]]:
-        """Yield this rank's micro-batches, or None where it must idle, each with whether it is the last.
-
-        A signal ends the run at a boundary, on all ranks.
-        """
-        lockstep = self.batcher.partitioning.lockstep
-        rounds, gave_up = work.rounds if lockstep else max(len(work.batches), 1), 0
-        for index in range(rounds):
-            # Ranks that meet in every round must stop in the same one. The others must not wait for each other.
-            if self.world.largest(self.watch.signal) if lockstep else self.world.stop_wanted(self.watch.signal):
-                gave_up = 1
-                break
-            yield work.batches[index] if index < len(work.batches) else None, index == rounds - 1
-            self.watch.progress()
-        if self.world.largest(gave_up):
-            self.end_on_signal()
-
-    def _pass(self, work: Work, counts: dict[str, int]) -> dict[str, float]:
-        """Run this rank's micro-batches, and add up the metrics of all ranks."""
-        set_baseline(self, work)
-        defined = self.learner.metrics
-        sums = torch.zeros(len(defined), dtype=torch.float64, device=self.world.device)
-        for batch, is_last in self.rounds(work):
-            self.strategy.before_micro_batch(last=is_last)
-            if batch is not None:
-                sums += self._forward(batch, counts, weight=1.0)
-            else:
-                self._forward(self.batcher.idle(), counts, weight=0.0)
-        values = dict(zip(defined, self.world.total(sums.tolist()), strict=True))
-        terms = {
-            name: m.weight for name, m in defined.items() if m.weight and (self.learner.training or m.in_eval_loss)
-        }
-        loss = sum(values[name] * weight for name, weight in terms.items())
-        return {"loss": loss} | (values if len(values) > 1 else {})
-
-    def _forward(self, batch: Batch, counts: dict[str, int], weight: float) -> torch.Tensor:
-        if self._reference:
-            self._reference.give(batch, made_up=not weight)
-        # A plain dict: on a GPU, FSDP rebuilds its inputs from their items, and a Counter would count those.
-        loss, means = self.strategy.module(batch, dict(counts))
-        if self.learner.training:
-            self.strategy.backward(loss * weight)
-        return means
-
     @torch.no_grad()
     def evaluate(self) -> None:
         if self.corpus.held_out is None:
             return
         self.strategy.module.eval()
-        # A loss on rewards says nothing of how good the replies are, so a callback gives their rewards instead.
-        totals = {} if self.job.recipe.objective.scored_by else held_out_means(self, self._pass)
+        totals = held_out_means(self.executor, self.source, self.corpus.held_out, self.job.evaluations.sources)
         if not math.isfinite(totals.get("loss", 0)):
             raise AgreedError(f"The held-out loss after step {self.step} is {totals['loss']}.\n{_AFTER_NON_FINITE}")
         means = {f"eval_{name}": value for name, value in totals.items() if name != "balancing_loss"}
@@ -251,9 +227,9 @@ class Loop:
 
     def save(self) -> None:
         if self.step > self._saved_step and not self.job.source.is_random:
-            with self._slow("saving"), self._writing():
-                keep, reference = self.job.recipe.output.keep, self._reference.cache if self._reference else None
-                state.save_checkpoint(self.strategy, self.run, self.step, keep, self.watch.progress, reference)
+            with self.control.slow("saving"), self.control.writing():
+                keep = self.job.recipe.output.keep
+                state.save_checkpoint(self.strategy, self.run, self.step, keep, self.watch.progress)
                 self.world.barrier()  # no rank goes on, or leaves, before the checkpoint is whole
             self._saved_step, self._saved_at = self.step, time.monotonic()
             if self.world.is_main:
@@ -267,28 +243,22 @@ class Loop:
     def _notify(self, event: str, *arguments: metrics.Line | Path) -> None:
         """Call the callbacks, have the ranks agree on what they ask for, and log the event's line if it has one."""
         faults: list[str] = []
-        if self.callbacks:
-            with self._slow(f"the callbacks' {event}"):
+        if self.callbacks and not self.control.has_failed:
+            with self.control.slow(f"the callbacks' {event}"):
                 own = callbacks.call(self.callbacks, event, self, *arguments)
                 answers = self.world.from_all((self._stop_reason, own))
             reasons = [reason for reason, _ in answers if reason]
             faults = [fault for _, fault in answers if fault]
             if reasons and self.step < self.last_step:
-                self.last_step = self.step
+                self.control.last_step = self.step
                 if self.world.is_main:
-                    with self._writing():
+                    with self.control.writing():
                         record_last_step(self.run, self.step, reasons[0])
-        if arguments and isinstance(arguments[0], dict):
+        # An evaluation that a fault has cut short is left out, so that the next start makes it again, whole.
+        if arguments and isinstance(arguments[0], dict) and not (faults and event == "on_evaluation"):
             self._log(arguments[0])
         if faults:
-            self.fail(f"plugins: {faults[0]}")
-
-    def fail(self, fault: str, exit_code: int = FAILED) -> NoReturn:
-        """Save the last completed step, and end the run for a fault outside the trainer. Every rank must call it."""
-        self.callbacks = []
-        error = AgreedError(f"{fault}\n{self._save_to_end()}; once that is mended, the same command resumes.")
-        error.exit_code = exit_code
-        raise error
+            self.control.fail(f"plugins: {faults[0]}")
 
     def _due(self, interval: float | str | None) -> bool:
         every = self.schedule.in_steps(interval)
@@ -298,24 +268,13 @@ class Loop:
         minutes = self.job.recipe.output.save_minutes
         return minutes is not None and bool(self.world.largest(time.monotonic() - self._saved_at >= 60 * minutes))
 
-    def end_on_signal(self) -> NoReturn:
-        """Save the last completed step, and end the run, once the ranks have agreed that one was signalled."""
-        number = self.world.largest(self.watch.signal)
-        raise StoppedError(number, f"{self._save_to_end()}; the same command resumes.")
-
-    def _save_to_end(self) -> str:
-        """Save the last completed step, and say where it is."""
-        self.save()
-        folder = checkpoints.folder(self.run, self.step)
-        return f"Step {self.step} is saved in {folder}" if self.step else "No step was completed"
-
     def _refuse_step(self, step: int, cause: str) -> NoReturn:
         rows = ", ".join(self.source.origins(step))
         raise AgreedError(f"Step {step}: {cause}, so the step was not taken. Its rows are {rows}.\n{_AFTER_NON_FINITE}")
 
     def _log(self, line: metrics.Line) -> None:
         if self.world.is_main:
-            with self._writing():
+            with self.control.writing():
                 metrics.append(self.run, line)
             self._display.show(line)
             if metrics.is_evaluation(line) or self._due(self.job.recipe.output.log_every):
@@ -332,7 +291,7 @@ class Loop:
         finished = False
         try:
             yield
-            with self._writing():
+            with self.control.writing():
                 mark_finished(self.run)
             finished = True
         finally:
@@ -341,17 +300,6 @@ class Loop:
             if finished:
                 write_after_run(self.run)
             self._publisher.finish(finished)
-
-    def _slow(self, doing: str) -> AbstractContextManager[None]:
-        limit = max(SLOW_SECONDS, self.job.recipe.execution.timeout_seconds)
-        return self.watch.expecting_progress(doing, limit if self.world.size > 1 else None)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise TrainerError(disk_message(error, self.run)) from error
 
 
 _AFTER_NON_FINITE = (

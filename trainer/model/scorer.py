@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainer.batching.forest import Forest, Indexes, lay_out
@@ -36,12 +35,13 @@ class Batch:
         share: bool,
         score_all: Sequence[bool] | None = None,
         seed: tuple[int, ...] = (),
+        made_up: bool = False,
     ) -> None:
-        """`seed` is the recipe's seed and the step (0 in an evaluation), for an objective that samples."""
-        self.given, self.sequences, self.seed = sequences, len(sequences), seed
-        # The engine measures these beforehand, for an objective that needs them:
-        self.reference: NDArray[np.float64] | None = None  # [sequences] each answer's log-probability, from a cache
-        self.baseline = 0.0  # the mean log-ratio to the reference of the whole step's mismatched answers
+        """`seed` is the recipe's seed and the step (0 in an evaluation), for an objective that samples.
+
+        A batch is `made_up` to rehearse, or to keep step with other ranks, and then counts for nothing.
+        """
+        self.given, self.sequences, self.seed, self.made_up = sequences, len(sequences), seed, made_up
         groups = [range(len(sequences))] if packed else [range(at, at + 1) for at in range(len(sequences))]
         self.forests = [
             lay_out([sequences[at] for at in group], share and packed, score_all and [score_all[at] for at in group])
@@ -54,7 +54,10 @@ class Batch:
 
 
 class Scorer(nn.Module):
-    """`balancing_weight` is above zero where routers are trained in full, and the model has a loss for them."""
+    """Computes the log-probabilities of a micro-batch's target tokens, without full logits.
+
+    `balancing_weight` is above zero where routers are trained in full, and the model has a loss for them.
+    """
 
     def __init__(
         self, model: Any, kernel: Kernel = sdpa, keeps_attention: bool = False, capabilities: Capabilities | None = None
@@ -109,11 +112,11 @@ class Scorer(nn.Module):
         for forest in batch.forests:
             at, counts = np.unique(forest.score_at[forest.target_score], return_counts=True)
             with torch.no_grad():
-                wanted, _ = self.frozen._states(forest, at, device)
+                taught, _ = self.frozen._states(forest, at, device)
             states, loss = self._states(forest, at, device)
             heads = [side._output_layer() for side in (self, self.frozen)]
             weights = to_device(counts.astype(np.float32), device)
-            sums.append(torch.stack(self.compare(states, wanted, heads, weights, beta, temperature)))
+            sums.append(torch.stack(self.compare(states, taught, heads, weights, beta, temperature)))
             balancing += [] if loss is None else [loss]
         total, entropy = torch.stack(sums).sum(0)
         return total, entropy.detach(), self._weighted(balancing, batch)

@@ -2,8 +2,9 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -11,9 +12,16 @@ from torch import Tensor, nn
 
 from trainer.data.examples import StepItem, Tokens
 from trainer.errors import TrainerError, UnfitError
+from trainer.launch.control import RunControl
 from trainer.model.adapters.reference import as_reference
 from trainer.model.loading.source import ModelSource
 from trainer.model.scorer import Batch, Scorer, to_device
+
+Measure = Callable[[Scorer, Batch, torch.device], Tensor]
+"""Computes something of a micro-batch, in a forward pass without a gradient."""
+
+MeasureAll = Callable[[Sequence[StepItem], Measure], list[tuple[Batch, Tensor]]]
+"""Spreads examples over the ranks, and returns this rank's micro-batches with their measure. Every rank calls it."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,10 @@ class Objective(nn.Module, ABC):
     """Turns a micro-batch into sums. Parameters of its own are trained, sharded and checkpointed with the model's."""
 
     metrics: dict[str, Metric]
+    examples_interact = False
+    """Whether an example's loss depends on the others of its step, so that evaluations must keep the batch size."""
+    needs_base_copy = False
+    """Whether it needs a frozen copy of the base model that the plan has not foreseen. `join_run` may set it."""
 
     def __init__(self, settings: Any = None) -> None:
         super().__init__()
@@ -36,6 +48,18 @@ class Objective(nn.Module, ABC):
 
     def attach(self, model: Any, source: ModelSource) -> None:
         """Make its own parameters, in fp32, beside `model`'s, which may be on the meta device; or refuse `model`."""
+
+    def join_run(self, control: RunControl) -> None:
+        """Take what it needs of the run, and read back what `write_cache` left in the checkpoint, if there is one."""
+
+    def write_cache(self, checkpoint: Path) -> None:
+        """Add what it has computed, and cannot compute again cheaply, to a checkpoint. The first rank calls it."""
+
+    def before_training(self, measure: MeasureAll) -> None:
+        """Compute what all steps need, once in each start."""
+
+    def before_step(self, examples: Sequence[StepItem], measure: MeasureAll) -> None:
+        """Compute what `sums` needs to know of the whole step, or of the part of an evaluation, that comes next."""
 
     def final_files(self, values: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
         """Return the safetensors files that hold its parameters in final/, given their whole `values` by name."""
@@ -112,9 +136,6 @@ def reference_scores(scorer: Scorer, batch: Batch, device: torch.device, tempera
 
 def log_ratios(scorer: Scorer, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """Return each answer's log-probability less the reference's, [sequences], and the scorer's balancing loss."""
-    if batch.reference is not None:  # two large sums, whose difference is small
-        policy, balancing = scorer(batch, device)
-        return (per_sequence(policy.double(), batch) - to_device(batch.reference, device)).float(), balancing
     reference = reference_scores(scorer, batch, device)
     policy, balancing = scorer(batch, device)
     return per_sequence(policy - reference, batch), balancing

@@ -5,20 +5,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import TYPE_CHECKING
+from typing import Any
 
 from trainer.console import warn
 from trainer.data.cases import Case
-from trainer.engine.distributed.world import SLOW_SECONDS
 from trainer.errors import TrainerError
 from trainer.generation.generate import Reply
 from trainer.generation.replies import CallSyntax
+from trainer.launch.control import SLOW_SECONDS, RunControl
 from trainer.recipe.rewards import KEY, figures_of, weighted
 from trainer.rewards.judge import Batch, Completion, Judge, Scores, Verdict, joined, means, sample_of
 from trainer.run.metrics import SAMPLES, Line, read_metrics
-
-if TYPE_CHECKING:
-    from trainer.engine.loop import Loop
 
 FLAT_STEPS = 10  # in a row without any spread, before a warning
 
@@ -39,12 +36,10 @@ class StepRewards:
     A function is called once for each group, so what it sees does not depend on the number of ranks.
     """
 
-    def __init__(self, loop: "Loop") -> None:
-        job = loop.job
-        rewards, syntax = job.recipe.objective.scored_by, job.evaluations.call_syntax
-        self._loop, self._rewards, self._tokenizer = loop, rewards, job.source.tokenizer()
-        self._seconds = job.recipe.execution.timeout_seconds
-        self._judge = Judge(rewards, KEY, CallSyntax(**syntax) if syntax else None, self._seconds)
+    def __init__(self, control: RunControl, tokenizer: Any, syntax: CallSyntax | None, columns: Sequence[str]) -> None:
+        self._control, self._tokenizer, self._columns = control, tokenizer, columns
+        self._rewards, self._seconds = control.recipe.objective.scored_by, control.recipe.execution.timeout_seconds
+        self._judge = Judge(self._rewards, KEY, syntax, self._seconds)
         self._flat_steps: int | None = None
 
     def score(self, step: int, cases: Sequence[Case], groups: Sequence[Sequence[Reply]]) -> Scored:
@@ -54,7 +49,7 @@ class StepRewards:
         spreads = [stdev(group) if len(group) > 1 else 0.0 for group in judged]
         line = self.figures(verdicts)
         line |= {"reward_std": fmean(spreads), "no_spread": fmean(spread == 0 for spread in spreads)}
-        if step in (1, self._loop.last_step) or step % self._loop.job.recipe.output.log_every == 0:
+        if step in (1, self._control.last_step) or step % self._control.recipe.output.log_every == 0:
             widest = spreads.index(max(spreads))
             ranked = sorted(range(len(totals[widest])), key=lambda at: -(totals[widest][at] or 0))
             line[SAMPLES] = [
@@ -65,32 +60,32 @@ class StepRewards:
 
     def judge(self, cases: Sequence[Case], groups: Sequence[Sequence[Reply]]) -> tuple[list[Batch], list[Verdict]]:
         """Return each group with its scores. A fault in a function, or a signal, saves the run and ends it."""
-        loop, world = self._loop, self._loop.world
+        control, world = self._control, self._control.world
         batches: list[Batch] = [
             [(case, Completion.of(self._tokenizer, reply)) for reply in group]
             for case, group in zip(cases, groups, strict=True)
         ]
-        own, fault, columns = [], None, {*loop.job.evaluations.columns}.union(*(case.row for case in cases))
+        own, fault, columns = [], None, {*self._columns}.union(*(case.row for case in cases))
         # The functions have a limit of their own, and a rank must outwait the slowest.
         limit = SLOW_SECONDS + self._seconds * len(batches) * len(self._rewards)
-        with loop.watch.expecting_progress("scoring replies", limit if world.size > 1 else None):
+        with control.within(limit, "scoring replies"):
             try:
                 own = self._judge.score(
-                    batches[world.rank :: world.size], loop.step, loop.schedule.steps, columns, self._poll
+                    batches[world.rank :: world.size], control.step, control.schedule.steps, columns, self._poll
                 )
             except TrainerError as error:
                 fault = str(error)
             except _SignalledError:
                 pass
-            parts = world.from_all((own, fault, loop.watch.signal))
+            parts = world.from_all((own, fault, control.watch.signal))
         if any(signalled for _, _, signalled in parts):
-            loop.end_on_signal()
+            control.end_on_signal()
         if faults := [fault for _, fault, _ in parts if fault]:
-            loop.fail(faults[0])
+            control.fail(faults[0])
         return batches, [parts[at % world.size][0][at // world.size] for at in range(len(batches))]
 
     def _poll(self) -> None:
-        if self._loop.world.stop_wanted(self._loop.watch.signal):
+        if self._control.world.stop_wanted(self._control.watch.signal):
             raise _SignalledError
 
     def figures(self, verdicts: Sequence[Verdict]) -> Line:
@@ -102,10 +97,10 @@ class StepRewards:
 
     def _watch_spread(self, line: Line, cut_off: float) -> None:
         """Warn after FLAT_STEPS steps that taught nothing, and again each time that their number has doubled."""
-        if not self._loop.world.is_main:
+        if not self._control.world.is_main:
             return
         if self._flat_steps is None:
-            shares = [earlier["no_spread"] for earlier in read_metrics(self._loop.run) if "no_spread" in earlier]
+            shares = [earlier["no_spread"] for earlier in read_metrics(self._control.run) if "no_spread" in earlier]
             self._flat_steps = next((count for count, share in enumerate(shares[::-1]) if share < 1), len(shares))
         self._flat_steps = self._flat_steps + 1 if line["no_spread"] == 1 else 0
         times, rest = divmod(self._flat_steps, FLAT_STEPS)

@@ -5,42 +5,39 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError
 from torch import Tensor
 
 from trainer.console import warn
-from trainer.engine.callbacks import Callback
 from trainer.errors import TrainerError
-from trainer.export import saving
 from trainer.generation.generate import Decoding, Reply, Request
+from trainer.launch.control import RunControl
+from trainer.rollout.policy import Policy
+from trainer.rollout.sampling import Sampler
 from trainer.rollout.vllm_client import Server
-from trainer.run.directory import SAMPLER, disk_message
+from trainer.run.directory import SAMPLER
 from trainer.run.manifest import require_manifest
 from trainer.run.metrics import Line
 from trainer.storage import files
-
-if TYPE_CHECKING:
-    from trainer.engine.loop import Loop
 
 _LARGEST_GAP = 0.1  # nats a token; rounding gives far less
 _LEAVING_SECONDS = 5
 
 
-class VllmSampler(Callback):
+class VllmSampler(Sampler):
     """The first rank alone talks to the server, in a thread, while all ranks watch for its end and for signals."""
 
-    def __init__(self, loop: "Loop") -> None:
-        execution = loop.job.recipe.execution
-        self._loop, self._server = loop, Server(str(execution.vllm_url), execution.timeout_seconds)
-        self._folder = (loop.run / SAMPLER).absolute()
-        self._prefix = f"trainer-{require_manifest(loop.run).id[:12]}-" if loop.world.is_main else ""
+    def __init__(self, control: RunControl, policy: Policy) -> None:
+        super().__init__(control, policy)
+        execution = control.recipe.execution
+        self._server = Server(str(execution.vllm_url), execution.timeout_seconds)
+        self._folder = (control.run / SAMPLER).absolute()
+        self._prefix = f"trainer-{require_manifest(control.run).id[:12]}-" if control.world.is_main else ""
         self._loaded_step, self._adapter, self._has_warned = -1, "", False
 
     def __call__(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        weights = self._weights() if self._loaded_step != self._loop.step else None
-        self._loaded_step = self._loop.step
+        weights = self._policy.adapter_weights() if self._loaded_step != self._control.step else None
+        self._loaded_step = self._control.step
 
         def work() -> list[Reply]:
             if weights is not None:
@@ -49,25 +46,13 @@ class VllmSampler(Callback):
 
         return self._on_leader(work)
 
-    def _weights(self) -> dict[str, Tensor]:
-        strategy, weights = self._loop.strategy, {}
-        for name, parameter in strategy.parameters.items():
-            value = strategy.value(parameter)  # which every rank must ask for
-            if strategy.world.is_main:
-                weights[name] = value.to("cpu", copy=True).contiguous()
-        return weights
-
     def _load(self, weights: dict[str, Tensor]) -> None:
         # Never a name or a path that the server has seen, since it keeps prompts' keys and values under those.
-        self._adapter = f"{self._prefix}step-{self._loop.step}-{uuid.uuid4().hex[:8]}"
-        try:
+        self._adapter = f"{self._prefix}step-{self._control.step}-{uuid.uuid4().hex[:8]}"
+        with self._control.writing():
             self._unload(self._server)
             (self._folder / self._adapter).mkdir(parents=True)
-            saving.write_adapter(
-                self._folder / self._adapter, self._loop.job.source, self._loop.learner.peft_config, weights
-            )
-        except (OSError, SafetensorError) as error:
-            raise TrainerError(disk_message(error, self._loop.run)) from error
+            self._policy.write_adapter(self._folder / self._adapter, weights)
         self._server.load(self._adapter, self._folder / self._adapter)
 
     def _unload(self, server: Server) -> None:
@@ -79,7 +64,7 @@ class VllmSampler(Callback):
                 server.unload(model.id)
 
     def _on_leader(self, work: Callable[[], list[Reply]]) -> list[Reply]:
-        loop, world, future = self._loop, self._loop.world, Future[list[Reply] | tuple[str, int]]()
+        control, world, future = self._control, self._control.world, Future[list[Reply] | tuple[str, int]]()
 
         def run() -> None:
             try:
@@ -93,17 +78,17 @@ class VllmSampler(Callback):
             threading.Thread(target=run, daemon=True).start()
         done = 0.0
         while not done:
-            done, signalled = world.total([world.is_main and bool(wait([future], 0.2).done), loop.watch.signal])
-            loop.watch.progress()  # the server has a limit of its own
+            done, signalled = world.total([world.is_main and bool(wait([future], 0.2).done), control.watch.signal])
+            control.watch.progress()  # the server has a limit of its own
             if signalled:
-                loop.end_on_signal()
+                control.end_on_signal()
         found = world.from_main(future.result() if world.is_main else [])
         if isinstance(found, tuple):
-            loop.fail(*found)
+            control.fail(*found)
         return found
 
-    def on_step(self, loop: "Loop", line: Line) -> None:
-        if line.get("sampler_gap", 0) > _LARGEST_GAP and not self._has_warned:
+    def review(self, line: Line) -> None:
+        if self._control.world.is_main and line.get("sampler_gap", 0) > _LARGEST_GAP and not self._has_warned:
             self._has_warned = True
             warn(
                 f"the server's log-probabilities are {line['sampler_gap']:.2f} a token from the trainer's, which is "
@@ -111,6 +96,8 @@ class VllmSampler(Callback):
                 "serves the same weights in the same precision, and that its log names no LoRA module as ignored."
             )
 
-    def on_finish(self, loop: "Loop") -> None:
+    def close(self) -> None:
+        if not self._control.world.is_main:
+            return
         with suppress(TrainerError, OSError):  # the result does not depend on it
             self._unload(Server(self._server.url, _LEAVING_SECONDS))

@@ -16,7 +16,6 @@ from trainer.errors import TrainerError, UnfitError
 from trainer.export.saving import stored_tensors
 from trainer.run import checkpoints, metrics
 from trainer.run.best import kept_step
-from trainer.run.reference import ReferenceCache
 from trainer.storage import files
 
 FILE_BYTES = 2**30
@@ -46,7 +45,6 @@ def save_checkpoint(
     step: int,
     keep: int | None,
     progress: Callable[[], None],
-    reference: ReferenceCache | None = None,
 ) -> None:
     if not strategy.world.is_main:
         for _ in _tensors(strategy):
@@ -69,8 +67,7 @@ def save_checkpoint(
             held[name], held_bytes = tensor.to("cpu", copy=True).contiguous(), held_bytes + tensor.nbytes
             progress()
         write()
-        if reference is not None:
-            reference.write(folder)
+        strategy.learner.objective.write_cache(folder)
         checkpoints.seal(folder, step)
     checkpoints.prune(run, keep, spared=kept_step(run))
 

@@ -14,11 +14,11 @@ from trainer.engine.distributed.rendezvous import meet
 from trainer.engine.job import Job
 from trainer.errors import UnfitError
 from trainer.launch.child import CALL_VARIABLE
+from trainer.launch.control import SLOW_SECONDS
 from trainer.launch.watch import Watch
 from trainer.plan.strategies import sharding_of
 
 T = TypeVar("T")
-SLOW_SECONDS = 3600  # for what may rightly take long: nodes meeting, loading, and saving
 
 
 @dataclass

@@ -54,7 +54,10 @@ class Strategy(ABC):
         )
 
     def before_micro_batch(self, last: bool) -> None:  # noqa: B027
-        """`last` of its step."""
+        """Prepare for a micro-batch. FSDP reduces an adapter's gradients only on the `last` one of a step."""
+
+    def before_generating(self) -> None:  # noqa: B027
+        """Prepare for calls of the model that do not go through the learner's forward pass."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:

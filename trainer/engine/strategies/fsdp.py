@@ -40,6 +40,9 @@ class Fsdp(Strategy):
         """An adapter's whole gradient is small enough to be added up here, and reduced once a step."""
         self.module.set_requires_gradient_sync(last or self.learner.peft_config is None)
 
+    def before_generating(self) -> None:
+        self.module.unshard()  # the embeddings and the head are the learner's own
+
     def backward(self, loss: Tensor) -> None:
         (loss * self.world.size).backward()  # FSDP averages over ranks
 
