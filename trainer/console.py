@@ -1,4 +1,7 @@
-"""Messages for people. They go to the logger "trainer" or to standard error, and never hold a credential."""
+"""Print results and messages. Neither can steer a terminal, and messages never hold a credential.
+
+Results go to standard output. Messages go to the logger "trainer", or to standard error.
+"""
 
 import json
 import logging
@@ -7,10 +10,10 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from contextvars import ContextVar
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -19,6 +22,8 @@ RELAY_VARIABLE, RELAY_MARK = "TRAINER_RELAY", "\x1e"  # a child of the Python AP
 
 _logger = logging.getLogger("trainer")
 _in_api_call = ContextVar("in_api_call", default=False)
+_results: list[TextIO] = []  # the real standard output, while `results_only` holds it
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LABELS = "TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY"
 _SECRET_NAME = re.compile(
     rf"({_LABELS}|PASSWD|PASSPHRASE|AUTHORIZATION|(API|SECRET|PRIVATE|AUTH|OPENAI|ANTHROPIC)[_-]?KEYS?)$", re.IGNORECASE
@@ -56,6 +61,38 @@ def redact(text: str) -> str:
     return _SECRET_SHAPE.sub("[redacted]", text)
 
 
+def printable(text: str) -> str:
+    """Spell out each control character but newline and tab, in the form that JSON and YAML read back as it."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def result_stream() -> TextIO:
+    return _results[-1] if _results else sys.stdout
+
+
+def show(text: str, end: str = "\n", raw: bool = False) -> None:
+    """Print a result on standard output. `raw` is for a file's exact text, or for colours on `printable` text."""
+    stream = result_stream()
+    encoding = stream.encoding or "utf-8"  # data may hold what a terminal's encoding lacks
+    text = text if raw else printable(text)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)
+
+
+@contextmanager
+def results_only() -> Iterator[None]:
+    """Keep standard output for `show`. What libraries, plug-ins and child processes print goes to standard error."""
+    with ExitStack() as undo:
+        stream = result_stream()
+        if stream is sys.__stdout__:
+            stream.flush()
+            stream = undo.enter_context(os.fdopen(os.dup(1), "w", encoding=stream.encoding))
+            os.dup2(2, 1)
+        _results.append(stream)
+        undo.callback(_results.pop)
+        with redirect_stdout(sys.stderr):
+            yield
+
+
 def started_by_launcher() -> bool:
     """Kubeflow sets RANK and WORLD_SIZE before any launcher runs, so only LOCAL_RANK tells."""
     return "LOCAL_RANK" in os.environ
@@ -83,7 +120,7 @@ def complain(text: str) -> None:
 
 def log(level: int, text: str) -> None:
     """Hand a message to `logging` where the program has set that up, and else print it on standard error."""
-    text = redact(text)
+    text = printable(redact(text))
     if RELAY_VARIABLE in os.environ:
         with suppress(BrokenPipeError):  # a run whose caller has gone must still save
             print(f"{RELAY_MARK}{json.dumps([level, text])}\n", end="", file=sys.stderr, flush=True)
@@ -145,7 +182,7 @@ class Activity:
     def show(self, detail: str) -> None:
         if time.monotonic() - self._shown_at >= (0.2 if self._live else 30):
             self._shown_at, self._needs_clearing = time.monotonic(), self._live
-            line = f"{self._title}: {detail}"
+            line = printable(f"{self._title}: {detail}")
             if self._live:
                 print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
             else:

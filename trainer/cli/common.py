@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from trainer import environment, errors
+from trainer.console import show
 from trainer.errors import UnfitError
 
 if TYPE_CHECKING:
@@ -68,4 +69,4 @@ def echo_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row))
-        click.echo("  ".join(cells).rstrip())
+        show("  ".join(cells).rstrip())

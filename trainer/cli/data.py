@@ -1,6 +1,5 @@
 """Commands that look at a recipe's data without training."""
 
-import io
 import json
 import sys
 from contextlib import redirect_stdout
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trainer.cli.common import json_option, load, recipe_arguments, smoke_option
-from trainer.console import redact, say
+from trainer.console import printable, redact, result_stream, say, show
 from trainer.errors import UnfitError
 
 if TYPE_CHECKING:
@@ -42,15 +41,15 @@ def run_check(words: tuple[str, ...], config: str | None, smoke: bool, as_json: 
         if as_json:
             source, _, message = redact(str(error)).partition(": ")
             problem = {"source": source, "message": message} if message else {"source": "recipe", "message": source}
-            click.echo(json.dumps({"ok": False, **dict.fromkeys(_COUNTS, 0), "problems": [problem]}))
+            show(json.dumps({"ok": False, **dict.fromkeys(_COUNTS, 0), "problems": [problem]}))
         raise
     if as_json:
-        click.echo(json.dumps(found.model_dump(mode="json")))
+        show(json.dumps(found.model_dump(mode="json")))
     else:
         machine_line = f"Machine: {machine.describe()}; it would run {found.strategy} in {found.dtype}."
-        click.echo("\n".join([*headline(found), *_lengths(found), machine_line]))
+        show("\n".join([*headline(found), *_lengths(found), machine_line]))
         if found.problems and found.ok:
-            click.echo(f"Left out, as data.on_bad_row=skip asks:\n{listed(found.problems)}")
+            show(f"Left out, as data.on_bad_row=skip asks:\n{listed(found.problems)}")
     if found.objection:
         raise UnfitError(found.objection)
     say(verdict(found))
@@ -92,8 +91,6 @@ def preview(words: tuple[str, ...], config: str | None, smoke: bool, rows: int |
     import numpy as np
 
     recipe = load(words, config, smoke)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the data may hold what the terminal's encoding lacks
     from trainer.data.examples import sequence_names
     from trainer.workflows.prepare import prepare
 
@@ -105,20 +102,20 @@ def preview(words: tuple[str, ...], config: str | None, smoke: bool, rows: int |
         if not as_json:
             for name, tokens in zip(sequence_names(kind, example), example, strict=True):
                 title = f"{source} {name}".rstrip()
-                click.secho(f"--- {title} ({len(tokens):,} tokens, {tokens.targets:,} trained)", bold=True)
-                click.echo("".join(_marked(text) if trained else text for text, trained in _runs(tokens, tokenizer)))
+                heading = printable(f"--- {title} ({len(tokens):,} tokens, {tokens.targets:,} trained)")
+                show(click.style(heading, bold=True) if result_stream().isatty() else heading, raw=True)
+                runs = [(printable(text), trained) for text, trained in _runs(tokens, tokenizer)]
+                show("".join(_marked(text) if trained else text for text, trained in runs), raw=True)
         elif sides:
-            click.echo(
-                json.dumps({"source": source} | {name: _record(tokens, tokenizer) for name, tokens in sides.items()})
-            )
+            show(json.dumps({"source": source} | {name: _record(tokens, tokenizer) for name, tokens in sides.items()}))
         else:
             for tokens in example:
                 label = {"label": tokens.desirable} if kind.has_label else {}
-                click.echo(json.dumps({"source": source} | label | _record(tokens, tokenizer)))
+                show(json.dumps({"source": source} | label | _record(tokens, tokenizer)))
 
 
 def _marked(text: str) -> str:
-    return click.style(text, fg="green", bold=True) if sys.stdout.isatty() else f"⟦{text}⟧"
+    return click.style(text, fg="green", bold=True) if result_stream().isatty() else f"⟦{text}⟧"
 
 
 def _decode(ids: Any, tokenizer: Any) -> str:

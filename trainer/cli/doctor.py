@@ -13,7 +13,7 @@ import click
 
 from trainer import errors
 from trainer.cli.common import json_option
-from trainer.console import size
+from trainer.console import printable, result_stream, show, size
 
 Finding = tuple[str, str, str]  # ok, note or problem; the subject; the detail
 
@@ -27,11 +27,12 @@ def doctor(as_json: bool) -> None:
     ok = all(status != "problem" for status, _, _ in findings)
     if as_json:
         checks = [dict(zip(("status", "name", "detail"), finding, strict=True)) for finding in findings]
-        click.echo(json.dumps({"ok": ok, "checks": checks}))
+        show(json.dumps({"ok": ok, "checks": checks}))
     else:
         for status, name, detail in findings:
             colour = {"ok": "green", "note": "yellow", "problem": "red"}[status]
-            click.echo(f"{click.style(f'{status:<8}', fg=colour)}{name:<16}{detail}")
+            label = click.style(f"{status:<8}", fg=colour) if result_stream().isatty() else f"{status:<8}"
+            show(label + printable(f"{name:<16}{detail}"), raw=True)
     sys.exit(errors.FINISHED if ok else errors.UNFIT)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.console import quietly, say
+from trainer.console import quietly, say, show
 from trainer.errors import UnfitError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def import_(file: str, overrides: tuple[str, ...], output: Path | None) -> None:
     ]
     recipe = "".join(comments) + text.dump(values)
     if output is None:
-        click.echo(recipe, nl=False)
+        show(recipe, end="", raw=True)
         return
     outputs.create(output, recipe, "--output")
     say("\n".join([*config.notes(), f"Wrote {output}. Next: trainer check {output}"]))

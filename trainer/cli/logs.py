@@ -4,10 +4,12 @@ from collections.abc import Iterable
 
 import click
 
+from trainer.console import show
+
 
 def print_lines(lines: Iterable[bytes]) -> None:
     for line in lines:
-        click.echo(line.decode(errors="replace"), color=True)
+        show(line.decode(errors="replace"))
 
 
 @click.command()

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import click
 
 from trainer.cli.common import json_option, load, recipe_arguments
 from trainer.cli.train import launcher_option, nproc_option, run_to_exit
-from trainer.console import started_by_launcher
+from trainer.console import results_only, show, started_by_launcher
 from trainer.errors import UnfitError
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def plan(
     from trainer.workflows.plan import estimate
 
     made = estimate(recipe, gpus, tokens, price, host_memory)
-    click.echo(made.model_dump_json() if as_json else "\n".join(_plan_lines(made)))
+    show(made.model_dump_json() if as_json else "\n".join(_plan_lines(made)))
 
 
 def _plan_lines(plan: "Plan") -> list[str]:
@@ -105,7 +104,7 @@ def bench(
     if started_by_launcher() or topology.nodes > 1:
         raise UnfitError("`trainer bench` starts its own ranks, on one node. Run it without a launcher, with --nproc.")
     rows = rows or topology.ranks * max(1, (16384 if gpus else 0) // recipe.data.max_length)
-    folder, out = Path(tempfile.mkdtemp(prefix="trainer-bench-")), sys.stdout
+    folder = Path(tempfile.mkdtemp(prefix="trainer-bench-"))
 
     def request() -> "Request":
         from trainer.workflows.bench import bench_recipe
@@ -118,10 +117,11 @@ def bench(
         from trainer.workflows.bench import figures
 
         found = figures(folder / "run", peak_tflops)
-        click.echo(json.dumps(found) if as_json else "\n".join(_bench_lines(found)), file=out)
+        show(json.dumps(found) if as_json else "\n".join(_bench_lines(found)))
         return Outcome(code=0)
 
-    run_to_exit(request, then=report, last=lambda: shutil.rmtree(folder, ignore_errors=True))
+    with results_only():
+        run_to_exit(request, then=report, last=lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def _bench_lines(found: dict[str, Any]) -> list[str]:

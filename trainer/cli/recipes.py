@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from trainer import console
 from trainer.cli.common import json_option, recipe_and_overrides, recipe_arguments
 from trainer.console import say
 from trainer.recipe.catalog import built_in_recipes
@@ -17,10 +18,10 @@ def recipes(as_json: bool) -> None:
     """List the built-in recipes."""
     found = built_in_recipes()
     if as_json:
-        click.echo(json.dumps([{"name": name, "description": text} for name, text in found.items()]))
+        console.show(json.dumps([{"name": name, "description": text} for name, text in found.items()]))
         return
     for name, text in found.items():
-        click.echo(f"{name:<{max(map(len, found))}}  {text}")
+        console.show(f"{name:<{max(map(len, found))}}  {text}")
 
 
 @click.command()
@@ -32,7 +33,7 @@ def show(words: tuple[str, ...], config: str | None, as_json: bool) -> None:
     from trainer.recipe.load import load_recipe
 
     values = load_recipe(*recipe_and_overrides(words, config)).model_dump(mode="json")
-    click.echo(json.dumps(values) if as_json else text.dump(values).rstrip())
+    console.show(json.dumps(values) if as_json else text.dump(values).rstrip())
 
 
 _STARTER = """\

@@ -5,7 +5,7 @@ import re
 import click
 
 from trainer.cli.k8s import job_arguments, warn_of_default_image
-from trainer.console import warn
+from trainer.console import show, warn
 
 
 @click.group()
@@ -63,6 +63,6 @@ def render(
     )
     for key, path in code.elsewhere:
         warn(f'{key}: "{path}" is not on this machine, so the script does not carry it. The nodes must have it.')
-    click.echo(script(job), nl=False)
+    show(script(job), end="", raw=True)
     if container != "none":
         warn_of_default_image(image)

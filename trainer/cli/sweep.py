@@ -15,7 +15,7 @@ from trainer.cli.common import (
     use_cpu_only,
 )
 from trainer.cli.train import nproc_option
-from trainer.console import say, started_by_launcher
+from trainer.console import say, show, started_by_launcher
 from trainer.errors import TrainerError, UnfitError
 
 
@@ -39,7 +39,7 @@ def sweep(
 
         done = sweep(name, overrides, over, nproc, smoke)
     if as_json:
-        click.echo(done.model_dump_json())
+        show(done.model_dump_json())
     else:
         echo_table(done.table(), right=(0, 1, 2))
     if done.report is not None:

@@ -34,6 +34,7 @@ class Job(BaseModel):
     held_out: Prepared | None
     summary: Summary
     chat_template: str | dict[str, str] | None
+    template_extended: bool = False
     stop_tokens: list[str]
     machine: Machine
     ranks: int

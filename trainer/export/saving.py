@@ -82,7 +82,7 @@ def write_tokenizer(folder: Path, source: ModelSource, chat_template: Any, stop_
 
 def write_records(folder: Path, source: ModelSource, run: Path, step: int) -> None:
     """Write the model card, and a manifest that ends at `step`, with which the folder opens without its run."""
-    manifest = require_manifest(run).model_copy(update={"steps": step, "status": "finished"})
+    manifest = require_manifest(run).public().model_copy(update={"steps": step, "status": "finished"})
     manifest.write(folder)
     card = model_card(manifest, read_metrics(run), load.auto_class(source.config()).__name__)
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -1,7 +1,6 @@
 """Open a run directory for one start: begin it, or resume it if nothing that shapes the result has changed."""
 
 import itertools
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,9 +10,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trainer import errors
-from trainer.console import redact, say, warn
+from trainer.console import say, warn
 from trainer.errors import UnfitError
-from trainer.recipe import credentials, text
+from trainer.recipe import credentials
 from trainer.recipe.rewards import placeless
 from trainer.recipe.schema import Recipe
 from trainer.run import checkpoints, reference
@@ -186,11 +185,12 @@ def begin(run: Path, wanted: Manifest, start: dict[str, Any]) -> None:
     if changed := _changed_plugins(manifest, wanted):
         warn(f"{', '.join(changed)} is new or has changed since the last start. The steps to come run the new code.")
     manifest.recipe, manifest.status = wanted.recipe, "running"
+    manifest.data_summary = wanted.data_summary  # a run that came from the Hub has lost its text
     manifest.plugins, manifest.objective_hash = wanted.plugins, wanted.objective_hash
     manifest.starts.append(Start(step=checkpoints.newest_step(run), plugins=wanted.plugins, **start))
     try:
         manifest.write(run)
-        files.write_whole(run / "recipe.yaml", text.dump(json.loads(redact(wanted.recipe.model_dump_json()))))
+        files.write_whole(run / "recipe.yaml", manifest.recipe_text())
     except OSError as error:
         raise UnfitError(disk_message(error, run)) from error
 

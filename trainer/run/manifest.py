@@ -12,13 +12,14 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trainer import __version__
-from trainer.console import redact
 from trainer.errors import UnfitError
+from trainer.recipe import credentials, text
 from trainer.recipe.schema import Recipe
 from trainer.run import migrations
 from trainer.storage.files import file_digest, shipped, write_whole
 
 FORMAT = 1
+_OWN_WORDS = ("layouts", "histogram", "warning")  # the keys of the data's summary whose text is all the package's
 LIBRARIES = (
     "torch",
     "transformers",
@@ -76,6 +77,23 @@ class DataPin(_Record):
     code: str | None = None  # a hash of the code that prepared the examples
 
 
+class Ancestor(_Record):
+    """A run from whose checkpoint a later one went on, by `training.resume_from`."""
+
+    run: str  # where it lay
+    step: int  # of that checkpoint
+    changes: list[str]  # that the later run made
+    manifest: "Manifest"  # without its own lineage
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.manifest.recipe
+
+
 class Manifest(Environment):
     """Its own versions, lock hash and image are those of the first start."""
 
@@ -95,13 +113,16 @@ class Manifest(Environment):
     parameters: int
     trainable_parameters: int
     data_summary: dict[str, Any]
+    template_extended: bool = False  # with text for tools, which the base's chat template cannot express
     starts: list[Start] = []
+    lineage: list[Ancestor] = []  # the oldest first
     tokens_changed_at: list[int] = []  # the steps after which the same files gave other tokens
 
     @property
     def release(self) -> str:
-        """The version of recipe-trainer that began the run."""
-        return self.versions["recipe-trainer"] or ""
+        """The version of recipe-trainer that began the run, or its first ancestor."""
+        first = self.lineage[0].manifest if self.lineage else self
+        return first.versions["recipe-trainer"] or ""
 
     def as_begun(self, recipe: Recipe) -> Recipe:
         """Return a command's recipe with the values that this run fixed when it began, where the command has none."""
@@ -110,11 +131,30 @@ class Manifest(Environment):
             recipe = recipe.changed("data", template_date=self.recipe.data.template_date)
         return recipe
 
+    def public(self) -> "Manifest":
+        """Return a copy that may be shared: with no text of the data, and no credential."""
+        summary = {key: _without_text(value) for key, value in self.data_summary.items()}
+        summary |= {key: self.data_summary[key] for key in _OWN_WORDS if key in self.data_summary}
+        lineage = [ancestor.model_copy(update={"manifest": ancestor.manifest.public()}) for ancestor in self.lineage]
+        shared = {"recipe": credentials.masked(self.recipe), "data_summary": summary, "lineage": lineage}
+        return self.model_copy(update=shared)
+
     def text(self) -> str:
-        return redact(self.model_dump_json(indent=2)) + "\n"
+        return self.model_dump_json(indent=2) + "\n"
+
+    def recipe_text(self) -> str:
+        """Return the content of recipe.yaml."""
+        return text.dump(self.recipe.model_dump(mode="json"))
 
     def write(self, run: Path) -> None:
         write_whole(run / "manifest.json", self.text())
+
+
+def _without_text(value: Any) -> Any:
+    """Keep a number, and empty whatever could quote a row or name a column."""
+    if isinstance(value, list | dict):
+        return type(value)()
+    return None if isinstance(value, str) else value
 
 
 def read_manifest(run: Path) -> Manifest | None:

@@ -32,6 +32,8 @@ def migrate_manifest(stored: dict[str, Any], run: Path) -> None:
         recipe.setdefault(section, {}).setdefault(key, value)
     # The first release told attention from MLP modules by their names, and did not quantize every expert.
     stored["model"].setdefault("by_name", True)
+    notes = stored["data_summary"].get("notes", [])  # which alone recorded this
+    stored.setdefault("template_extended", any("cannot express tools" in note for note in notes))
     if "template_date" not in recipe["data"] and stored.get("starts"):
         recipe["data"]["template_date"] = _date_in_examples(run, stored["starts"][0]["time"])
     for reward in recipe["objective"].get("rewards", []):

@@ -89,6 +89,5 @@ def _write_tokenizer(result: Result) -> None:
             for conversation in (Conversation(exchange, []), PROBE):
                 with suppress(RowError):
                     renderer.example(conversation, tally)
-        extended = any("cannot express tools" in note for note in summary["notes"])
-        template, stops = renderer.templates.to_save(extended), sorted(tally.stops)
+        template, stops = renderer.templates.to_save(result.manifest.template_extended), sorted(tally.stops)
     saving.write_tokenizer(result.final, result.base, template, stops)

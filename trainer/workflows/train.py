@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer import errors
 from trainer.batching.schedule import Schedule
-from trainer.console import size, started_by_launcher
+from trainer.console import redact, size, started_by_launcher
 from trainer.data import sources
 from trainer.data.corpus import Prepared, Split
 from trainer.data.examples import sequence_names
@@ -169,6 +169,15 @@ def _anchored(recipe: Recipe) -> Recipe:
     return recipe.changed("model", name=anchor(recipe.model.name))
 
 
+def _labels_redacted(recipe: Recipe) -> Recipe:
+    """Take credentials out of the trackers' labels and the server's address. All that shapes a run stays as typed."""
+    labels = recipe.output.model_dump(include={"tracker_project", "tracker_entity", "tracker_run"}, exclude_none=True)
+    recipe = recipe.changed("output", **{key: redact(label) for key, label in labels.items()})
+    if recipe.execution.vllm_url:
+        recipe = recipe.changed("execution", vllm_url=redact(recipe.execution.vllm_url))
+    return recipe
+
+
 def manifest_of(job: Job, smoke: bool) -> Manifest:
     corpus = job.corpus()
 
@@ -186,7 +195,9 @@ def manifest_of(job: Job, smoke: bool) -> Manifest:
         **this_environment().model_dump(),
         id=uuid.uuid4().hex,
         smoke=smoke,
-        recipe=_anchored(job.recipe).changed("data", on_changed_tokens="error"),  # it holds for one start
+        recipe=_labels_redacted(_anchored(job.recipe)).changed(
+            "data", on_changed_tokens="error"
+        ),  # for one start
         model=model_pin(job.source),
         teacher=model_pin(job.teacher) if job.teacher else None,
         data=data,
@@ -196,6 +207,7 @@ def manifest_of(job: Job, smoke: bool) -> Manifest:
         steps=Schedule.of(job.recipe, len(corpus.train)).steps,
         parameters=job.sizes.parameters,
         trainable_parameters=job.sizes.trainable,
+        template_extended=job.template_extended,
         data_summary=job.summary.model_dump(mode="json"),
     )
 

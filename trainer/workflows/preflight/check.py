@@ -57,6 +57,7 @@ class PreparedData:
     held_out: Prepared | None
     notes: list[str]
     chat_template: str | dict[str, str] | None  # to save with the result
+    template_extended: bool
 
 
 class Check(Summary):
@@ -140,12 +141,13 @@ def prepare_data(recipe: Recipe, source: ModelSource, pins: Pins) -> PreparedDat
     prepared_held_out = prepare_found(held_out, renderer, recipe.trains_on_pairs, None) if held_out else None
     notes = [found.note for found in train + held_out if found.note]
     tools_used = any(item.open().contents.counts.get("with_tools") for item in (prepared, prepared_held_out) if item)
-    if tools_used and renderer.templates.with_tools.extended:
+    extended = tools_used and renderer.templates.with_tools.extended
+    if extended:
         notes.append(
             "the chat template cannot express tools, so it is extended with <tool_call> and <tool_response> text "
             "(the Hermes convention), and saved with the result"
         )
-    return PreparedData(renderer, prepared, prepared_held_out, notes, renderer.templates.to_save(tools_used))
+    return PreparedData(renderer, prepared, prepared_held_out, notes, renderer.templates.to_save(tools_used), extended)
 
 
 def inspect_model(recipe: Recipe, source: ModelSource, machine: Machine, teacher: ModelSource | None = None) -> Sizes:
@@ -284,6 +286,7 @@ def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, 
         held_out=data.held_out,
         summary=summary,
         chat_template=data.chat_template,
+        template_extended=data.template_extended,
         stop_tokens=corpus.train.store.contents.stops,
         machine=machine,
         ranks=topology.ranks,
