@@ -3,6 +3,7 @@
 Results go to standard output. Messages go to the logger "trainer", or to standard error.
 """
 
+import io
 import json
 import logging
 import os
@@ -86,11 +87,14 @@ def results_only() -> Iterator[None]:
         if stream is sys.__stdout__:
             stream.flush()
             stream = undo.enter_context(os.fdopen(os.dup(1), "w", encoding=stream.encoding))
-            os.dup2(2, 1)
+            os.dup2(2, 1)  # for good, since libraries print at exit too
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(line_buffering=True)
+        else:
+            undo.enter_context(redirect_stdout(sys.stderr))
         _results.append(stream)
         undo.callback(_results.pop)
-        with redirect_stdout(sys.stderr):
-            yield
+        yield
 
 
 def started_by_launcher() -> bool:

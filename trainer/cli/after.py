@@ -1,15 +1,13 @@
 """Commands for a run that has been trained: evaluate it, talk to it, ship it, and look at it."""
 
-import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from trainer.cli.common import echo_table, json_option
-from trainer.console import say
+from trainer.console import say, show
 from trainer.errors import UnfitError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,20 +67,19 @@ def evaluate(
     KEY=VALUE sets keys under model, data and evaluation, like evaluation.metrics=[rouge_l], and objective.rewards
     and objective.teacher.
     """
-    with redirect_stdout(sys.stderr):  # libraries print their logs
-        from trainer.workflows.evaluate import evaluate
-        from trainer.workflows.results import EVAL_SECTIONS, open_result
+    from trainer.workflows.evaluate import evaluate
+    from trainer.workflows.results import EVAL_SECTIONS, open_result
 
-        result = open_result(run, overrides, EVAL_SECTIONS, step, trust_code)
-        evaluation = evaluate(result, data, rows, batch_size, max_new_tokens, replies)
+    result = open_result(run, overrides, EVAL_SECTIONS, step, trust_code)
+    evaluation = evaluate(result, data, rows, batch_size, max_new_tokens, replies)
     if as_json:
-        click.echo(evaluation.model_dump_json())
+        show(evaluation.model_dump_json())
     else:
         names = evaluation.data[:3] + ["..."] * (len(evaluation.data) > 3)
-        click.echo(f"{evaluation.examples:,} examples from {', '.join(names)}")
+        show(f"{evaluation.examples:,} examples from {', '.join(names)}")
         echo_table([("", "base", "tuned", "over"), *evaluation.rows()], right=(1, 2))
         for note in evaluation.notes:
-            click.echo(note)
+            show(note)
 
 
 @click.command()
@@ -102,13 +99,12 @@ def predict(
 
     KEY=VALUE sets keys under model and data, like data.columns.prompt=question.
     """
-    with redirect_stdout(sys.stderr):  # libraries print their logs
-        from trainer.workflows.results import PREDICT_SECTIONS, open_result
+    from trainer.workflows.results import PREDICT_SECTIONS, open_result
 
-        result = open_result(run, overrides, PREDICT_SECTIONS, step, trust_code)
-        from trainer.workflows.predict import Settings, predict_file
+    result = open_result(run, overrides, PREDICT_SECTIONS, step, trust_code)
+    from trainer.workflows.predict import Settings, predict_file
 
-        predict_file(result, data, output, Settings(**settings))
+    predict_file(result, data, output, Settings(**settings))
 
 
 @click.command()
@@ -198,7 +194,7 @@ def push(run: Path, step: str | None, trust_code: bool, repo: str | None, privat
     """
     from trainer.workflows.push import push
 
-    click.echo(push(run, step, repo, private, replace, trust_code))
+    show(push(run, step, repo, private, replace, trust_code))
 
 
 @click.command()
@@ -212,7 +208,7 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
 
     output = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
     write_report(runs, output)
-    click.echo(output)
+    show(output)
 
 
 COMMANDS: list[click.Command] = [evaluate, predict, chat, export, push, report]

@@ -1,10 +1,8 @@
 """What several commands share."""
 
 import os
-import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -56,8 +54,7 @@ def load(words: tuple[str, ...], config: str | None, smoke: bool = False) -> "Re
 
     if smoke:
         use_cpu_only()
-    with redirect_stdout(sys.stderr):  # what a plug-in prints must not spoil JSON
-        return runnable_recipe(name, overrides, smoke)
+    return runnable_recipe(name, overrides, smoke)
 
 
 def use_cpu_only() -> None:

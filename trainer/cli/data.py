@@ -1,8 +1,6 @@
 """Commands that look at a recipe's data without training."""
 
 import json
-import sys
-from contextlib import redirect_stdout
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -35,8 +33,7 @@ def run_check(words: tuple[str, ...], config: str | None, smoke: bool, as_json: 
         from trainer.plan.machine import this_machine
         from trainer.workflows.preflight.check import check
 
-        with redirect_stdout(sys.stderr):
-            found = check(recipe, machine := this_machine())
+        found = check(recipe, machine := this_machine())
     except UnfitError as error:
         if as_json:
             source, _, message = redact(str(error)).partition(": ")

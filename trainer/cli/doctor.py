@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import click
@@ -22,8 +21,7 @@ Finding = tuple[str, str, str]  # ok, note or problem; the subject; the detail
 @json_option
 def doctor(as_json: bool) -> None:
     """Check the packages, GPUs, disk and Hub access."""
-    with redirect_stdout(sys.stderr):
-        findings = [*_packages(), *_hardware(), *_storage()]
+    findings = [*_packages(), *_hardware(), *_storage()]
     ok = all(status != "problem" for status, _, _ in findings)
     if as_json:
         checks = [dict(zip(("status", "name", "detail"), finding, strict=True)) for finding in findings]

@@ -8,7 +8,7 @@ import click
 from trainer import __version__, errors
 from trainer.cli import after, data, doctor, importing, k8s, logs, plan, recipes, slurm, sweep, train
 from trainer.cli.common import set_library_defaults, unexpected
-from trainer.console import complain, is_first_rank
+from trainer.console import complain, is_first_rank, results_only
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -25,12 +25,22 @@ def cli() -> None:
     """
 
 
+def _with_results_only(command: click.Command) -> click.Command:
+    """Keep a command's standard output for its results. Its help is printed before that begins."""
+    if isinstance(command, click.Group):
+        for inner in command.commands.values():
+            _with_results_only(inner)
+    elif command.callback is not None:
+        command.callback = results_only()(command.callback)
+    return command
+
+
 for _command in (
     *(recipes.recipes, recipes.show, recipes.init, importing.import_),
     *(doctor.doctor, data.check, data.preview, data.prepare),
     *(plan.plan, plan.bench, train.train, train.replay, sweep.sweep, *after.COMMANDS, logs.logs, k8s.k8s, slurm.slurm),
 ):
-    cli.add_command(_command)
+    cli.add_command(_command if _command.name in ("k8s", "chat") else _with_results_only(_command))
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import click
 
 from trainer.cli.common import json_option, load, recipe_arguments
 from trainer.cli.train import launcher_option, nproc_option, run_to_exit
-from trainer.console import results_only, show, started_by_launcher
+from trainer.console import show, started_by_launcher
 from trainer.errors import UnfitError
 
 if TYPE_CHECKING:
@@ -120,8 +120,7 @@ def bench(
         show(json.dumps(found) if as_json else "\n".join(_bench_lines(found)))
         return Outcome(code=0)
 
-    with results_only():
-        run_to_exit(request, then=report, last=lambda: shutil.rmtree(folder, ignore_errors=True))
+    run_to_exit(request, then=report, last=lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def _bench_lines(found: dict[str, Any]) -> list[str]:

@@ -1,8 +1,6 @@
 """The command that trains a grid of runs."""
 
 import shlex
-import sys
-from contextlib import redirect_stdout
 
 import click
 
@@ -34,10 +32,9 @@ def sweep(
     name, overrides = recipe_and_overrides(words, config)
     if smoke:
         use_cpu_only()
-    with redirect_stdout(sys.stderr):  # libraries print their logs
-        from trainer.workflows.sweep import sweep
+    from trainer.workflows.sweep import sweep
 
-        done = sweep(name, overrides, over, nproc, smoke)
+    done = sweep(name, overrides, over, nproc, smoke)
     if as_json:
         show(done.model_dump_json())
     else:
