@@ -195,9 +195,7 @@ def manifest_of(job: Job, smoke: bool) -> Manifest:
         **this_environment().model_dump(),
         id=uuid.uuid4().hex,
         smoke=smoke,
-        recipe=_labels_redacted(_anchored(job.recipe)).changed(
-            "data", on_changed_tokens="error"
-        ),  # for one start
+        recipe=_labels_redacted(_anchored(job.recipe)).changed("data", on_changed_tokens="error"),  # for one start
         model=model_pin(job.source),
         teacher=model_pin(job.teacher) if job.teacher else None,
         data=data,
