@@ -25,6 +25,7 @@ _calls = itertools.count(1)
 
 
 def run_in_child(words: Sequence[str]) -> None:
+    """Run `trainer` with these arguments, and raise the error that matches its exit code."""
     environment = os.environ | {
         console.RELAY_VARIABLE: "1",
         CALL_VARIABLE: str(next(_calls)),
@@ -55,7 +56,7 @@ def run_in_child(words: Sequence[str]) -> None:
 
 
 def stop_with_parent() -> None:
-    """In the child: save and stop, as on SIGTERM, once the parent has gone."""
+    """Make this child save and stop, as on SIGTERM, once its parent has gone."""
 
     def wait() -> None:
         os.read(0, 1)
@@ -95,15 +96,19 @@ def _forwarding_signals(child: "subprocess.Popen[str]") -> Iterator[None]:
 
 
 def _error(code: int, message: str) -> errors.TrainerError:
+    """Return the error for a child's exit code, which is negative for a signal, with the child's own message if any."""
     number = -code if code < 0 else code - 128
     error: errors.TrainerError
     if number in STOP_SIGNALS:
         error = errors.StoppedError(number)
+        error.exit_code = 128 + number
     elif code < 0:
         cause = f"The training process was ended by {signal.Signals(number).name}, as when memory runs out."
-        error, code = errors.RetryableError(f"{cause} The same call resumes."), errors.RETRYABLE
+        error = errors.RetryableError(f"{cause} The same call resumes.")
     else:
         kind = {errors.UNFIT: errors.UnfitError, errors.RETRYABLE: errors.RetryableError}.get(code, errors.TrainerError)
-        error = kind(f"The training process ended with code {code}; its words are above.")
-    error.args, error.exit_code = (message,) if message else error.args, code if code > 0 else 128 + number
+        error = kind(f"The training process ended with code {code}; its output is above.")
+        error.exit_code = code
+    if message:
+        error.args = (message,)
     return error

@@ -14,6 +14,8 @@ VARIABLE = "TRAINER_SUPERVISOR"
 
 
 class Outcome(BaseModel):
+    """The exit code and the last message of a rank or a start."""
+
     code: int
     message: str = ""
     time: float = Field(default_factory=time.time)

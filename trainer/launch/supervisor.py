@@ -29,6 +29,7 @@ def heeded_signals() -> list[signal.Signals]:
 
 
 def supervise(job: str, topology: Topology, launcher: str, cores: int) -> Outcome:
+    """Run this node's ranks of `job`, which is given as JSON, and return how they ended."""
     received: list[int] = []
     previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in heeded_signals()}
     with tempfile.TemporaryDirectory(prefix="trainer-") as folder:
@@ -81,18 +82,19 @@ def _watch(process: "subprocess.Popen[bytes]", mailbox: Mailbox, topology: Topol
                     os.kill(pid, received[0])
             forwarded = True
         launcher_lost = launcher_code is not None and len(outcomes) < topology.local_ranks
-        if deadline is None and (launcher_lost or any(outcome.code for outcome in outcomes.values())):
+        has_failed = any(outcome.code for outcome in outcomes.values())
+        if deadline is None and (launcher_lost or has_failed):
             deadline = time.monotonic() + GRACE_SECONDS
         if len(outcomes) == topology.local_ranks or (deadline is not None and time.monotonic() > deadline):
-            if not outcomes or (launcher_lost and not any(outcome.code for outcome in outcomes.values())):
-                message = f"The launcher ended with code {launcher_code} before its ranks did; its words are above."
+            if launcher_lost and not has_failed:
+                message = f"The launcher ended with code {launcher_code} before its ranks did; its output is above."
                 return Outcome(code=errors.RETRYABLE, message=message)
-            return _first_real(list(reported.values()), list(died.values()))
+            return _root_cause(list(reported.values()), list(died.values()))
         time.sleep(0.05)
 
 
-def _first_real(reported: list[Outcome], died: list[Outcome]) -> Outcome:
-    """A lost peer is what the other ranks see of any failure, so it counts only where nothing else does."""
+def _root_cause(reported: list[Outcome], died: list[Outcome]) -> Outcome:
+    """Pick the outcome that caused the others. Any failure looks like a lost peer to them, so that comes last."""
     by_time = sorted(reported, key=lambda outcome: (not outcome.message, outcome.time))
     real = [outcome for outcome in by_time if outcome.code not in (errors.FINISHED, errors.RETRYABLE)]
     lost = [outcome for outcome in by_time if outcome.code == errors.RETRYABLE]
@@ -101,7 +103,7 @@ def _first_real(reported: list[Outcome], died: list[Outcome]) -> Outcome:
 
 
 def _kill_all(process: "subprocess.Popen[bytes]", mailbox: Mailbox) -> None:
-    """torchrun gives each rank a session of its own, so there is no one group to signal."""
+    """Kill the launcher and its ranks one by one, since torchrun gives each rank a process group of its own."""
     family = []
     with suppress(psutil.NoSuchProcess):
         if process.poll() is None:
@@ -110,7 +112,8 @@ def _kill_all(process: "subprocess.Popen[bytes]", mailbox: Mailbox) -> None:
             family += [launcher, *launcher.children(recursive=True)]
     for pid in _rank_pids(mailbox).values():
         with suppress(psutil.Error):
-            if (rank := psutil.Process(pid)).environ().get(VARIABLE) == str(mailbox.folder):  # its id may be reused
+            rank = psutil.Process(pid)
+            if rank.environ().get(VARIABLE) == str(mailbox.folder):  # its id may have been reused
                 family.append(rank)
     for member in family:
         with suppress(psutil.NoSuchProcess):

@@ -23,6 +23,8 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Tee:
+    """Copies standard error into `log`, after a heading, until it is closed."""
+
     def __init__(self, log: Path, heading: str) -> None:
         with log.open("a", encoding="utf-8") as file:
             file.write(f"{heading}\n")
@@ -96,8 +98,10 @@ def _copy(log: Path) -> None:
         shown = chunk.replace(_END, b"")
         *lines, rest = (rest + chunk).replace(_END, b"").split(b"\n")
         rest = rest[max(0, rest.rfind(b"\r", 0, -1)) :]  # a progress bar redraws its line without end
+        if ended and rest:
+            lines.append(rest)
         with suppress(OSError), log.open("a", encoding="utf-8", errors="replace") as file:
-            file.write("".join(map(_as_read, lines + [rest] * (ended and bool(rest)))))
+            file.write("".join(map(_as_read, lines)))
         with suppress(OSError):
             while shown:
                 shown = shown[os.write(2, shown) :]

@@ -26,6 +26,7 @@ def _number(name: str, default: int) -> int:
 
 
 def find_topology(nproc: int | None, gpus: int) -> Topology:
+    """Return the layout of the ranks. By default a node has one for each of its `gpus`."""
     if started_by_launcher():
         ranks = _number("WORLD_SIZE", 1)
         local = _number("LOCAL_WORLD_SIZE", _number("LOCAL_SIZE", ranks))
