@@ -47,6 +47,14 @@ def test_each_node_runs_the_image_with_the_overrides_unchanged_and_the_paths_mou
     assert Path("out").is_dir()
 
 
+def test_a_file_of_credentials_is_mounted_for_a_recipe_that_needs_it():
+    key = Path("my key.json").absolute()
+    key.touch()
+    files = {"GOOGLE_APPLICATION_CREDENTIALS": str(key), "AWS_CONFIG_FILE": __file__}
+    assert run_script("quickstart", "output.remote=gs://team/run", **files) == 0
+    assert f"--container-mounts={Path.cwd()}:{Path.cwd()},{key}:{key}:ro" in srun_words(0)
+
+
 @pytest.mark.parametrize(("image", "given"), [("r.io/trainer:1", "docker://r.io/trainer:1"), ("t.sif", "t.sif")])
 def test_apptainer_gets_the_image_and_the_gpus(image, given):
     assert run_script("quickstart", "--container=apptainer", f"--image={image}") == 0

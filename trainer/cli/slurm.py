@@ -40,19 +40,24 @@ def render(
     from trainer.recipe import text
     from trainer.recipe.carry import carry_code
     from trainer.recipe.load import built_in_recipes, load_recipe, own_overrides
+    from trainer.recipe.new_runs import require_fit_for_new_run
+    from trainer.recipe.variables import file_variables
 
     loaded, built_in = load_recipe(recipe, overrides), recipe in built_in_recipes()
+    require_fit_for_new_run(loaded)
     code = carry_code(loaded, CODE_FOLDER)
+    default_name = re.sub(r"[^A-Za-z0-9_.]+", "-", loaded.name).strip("-")
+    words = [*own_overrides(overrides), *code.overrides]
+    if smoke:
+        default_name += "-smoke"
+        words.append("--smoke")
+    if launcher:
+        words.append(f"--launcher={launcher}")
     job = SlurmJob(
-        name=re.sub(r"[^A-Za-z0-9_.]+", "-", loaded.name).strip("-") + "-smoke" * smoke if name is None else name,
+        name=default_name if name is None else name,
         recipe=recipe if built_in else text.dump(loaded.model_dump(mode="json")),
         built_in=built_in,
-        words=[
-            *own_overrides(overrides),
-            *code.overrides,
-            *["--smoke"] * smoke,
-            *([f"--launcher={launcher}"] if launcher else []),
-        ],
+        words=words,
         inputs=input_paths(loaded) + code.elsewhere,
         output=loaded.output.dir,
         image=image,
@@ -60,6 +65,7 @@ def render(
         nodes=nodes,
         gpus=0 if smoke else gpus,
         code=code.files,
+        file_variables=list(file_variables(loaded)),
     )
     for key, path in code.elsewhere:
         warn(f'{key}: "{path}" is not on this machine, so the script does not carry it. The nodes must have it.')

@@ -3,9 +3,9 @@
 import re
 import shlex
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import PurePosixPath
 
+from trainer.cluster.mounts import before_wildcards
 from trainer.console import redact
 from trainer.errors import UnfitError
 
@@ -62,6 +62,7 @@ class SlurmJob:
     nodes: int
     gpus: int  # on each node; none in a smoke run
     code: dict[str, str] = field(default_factory=dict)  # the text of each Python file to write in CODE_FOLDER
+    file_variables: list[str] = field(default_factory=list)  # those that may name a file of credentials
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.name, re.ASCII):
@@ -69,30 +70,21 @@ class SlurmJob:
 
 
 def script(job: SlurmJob) -> str:
-    size = [f"gres=gpu:{job.gpus}", f"cpus-per-task={_CPUS_PER_GPU * job.gpus}", f"mem={_GIB_PER_GPU * job.gpus}G"]
-    directives = [
-        *(f"job-name={job.name}", f"nodes={job.nodes}", "ntasks-per-node=1"),
-        *(size if job.gpus else ["cpus-per-task=2", "mem=8G"]),
-        *("output=%x-%j.log", "open-mode=append", "requeue", f"signal=TERM@{GRACE_SECONDS}"),
-    ]
+    """Return the job's sbatch script."""
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH --{directive}" for directive in directives),
+        *(f"#SBATCH --{directive}" for directive in _directives(job)),
         "# Submit this from a folder that all nodes share: the run and the caches go there.",
         "set -euo pipefail",
         "",
+        *_carried_files(job),
     ]
-    if not job.built_in:
-        lines += ["mkdir -p cache/recipes", f"printf %s {shlex.quote(job.recipe)} >{_RECIPE_FILE}", ""]
-    for name, source in job.code.items():  # renamed into place, since another job may be reading the same file
-        path, aside = f"{CODE_FOLDER}/{name}", f'"{CODE_FOLDER}/.$SLURM_JOB_ID"'
-        lines += [f"mkdir -p {CODE_FOLDER}", f"printf %s {shlex.quote(source)} >{aside}", f"mv {aside} {path}", ""]
+    recipe = job.recipe if job.built_in else _RECIPE_FILE
+    command = [f"trainer train {recipe} {shlex.join(job.words)}".rstrip()]
     if job.container != "none":
-        lines += [f"mkdir -p {shlex.quote(job.output)}"] * job.output.startswith("/")
-        outside = filter(None, (_mount(*named) for named in [*job.inputs, ("output.dir", job.output)]))
-        lines.append(",".join(['mounts="$PWD:$PWD"', *(shlex.quote(f"{at}:{at}") for at in dict.fromkeys(outside))]))
-    train = ["trainer", "train", job.recipe if job.built_in else _RECIPE_FILE, *map(shlex.quote, job.words)]
-    lines += ["command=(", *(f"    {' '.join(words)}" for words in [*_container(job), train]), ")", ""]
+        lines += _mounts(job)
+        command = [*_container(job), *command]
+    lines += ["command=(", *(f"    {line}" for line in command), ")", ""]
     text = "\n".join([*lines, _RUN.format(ranks=max(1, job.gpus), grace=GRACE_SECONDS, requeues=REQUEUES)])
     if redact(text) != text:
         raise UnfitError(
@@ -101,32 +93,60 @@ def script(job: SlurmJob) -> str:
     return text
 
 
-def _container(job: SlurmJob) -> list[list[str]]:
-    """The shell words between `srun` and `trainer`, line by line."""
-    if job.container == "none":
-        return []
+def _directives(job: SlurmJob) -> list[str]:
+    size = ["cpus-per-task=2", "mem=8G"]
+    if job.gpus:
+        size = [f"gres=gpu:{job.gpus}", f"cpus-per-task={_CPUS_PER_GPU * job.gpus}", f"mem={_GIB_PER_GPU * job.gpus}G"]
+    restarts = ["output=%x-%j.log", "open-mode=append", "requeue", f"signal=TERM@{GRACE_SECONDS}"]
+    return [f"job-name={job.name}", f"nodes={job.nodes}", "ntasks-per-node=1", *size, *restarts]
+
+
+def _carried_files(job: SlurmJob) -> list[str]:
+    """Return the lines that write the recipe and its Python files."""
+    lines = []
+    if not job.built_in:
+        lines += ["mkdir -p cache/recipes", f"printf %s {shlex.quote(job.recipe)} >{_RECIPE_FILE}", ""]
+    for name, source in job.code.items():  # renamed into place, since another job may be reading the same file
+        path, aside = f"{CODE_FOLDER}/{name}", f'"{CODE_FOLDER}/.$SLURM_JOB_ID"'
+        lines += [f"mkdir -p {CODE_FOLDER}", f"printf %s {shlex.quote(source)} >{aside}", f"mv {aside} {path}", ""]
+    return lines
+
+
+def _mounts(job: SlurmJob) -> list[str]:
+    """Return the lines that set `mounts` to all that the container has to see."""
+    lines = []
+    if job.output.startswith("/"):
+        lines.append(f"mkdir -p {shlex.quote(job.output)}")
+    paths = dict.fromkeys(_path_to_mount(key, path) for key, path in [*job.inputs, ("output.dir", job.output)])
+    lines.append(",".join(['mounts="$PWD:$PWD"', *(shlex.quote(f"{path}:{path}") for path in paths if path)]))
+    for name in job.file_variables:
+        lines.append(f'if [[ ${{{name}:-}} == /* && -f ${name} ]]; then mounts+=",${name}:${name}:ro"; fi')
+    return lines
+
+
+def _container(job: SlurmJob) -> list[str]:
+    """Return the shell words between `srun` and `trainer`, line by line."""
     is_file = job.image.startswith(("/", ".")) or job.image.endswith((".sif", ".sqsh"))
     if job.container == "apptainer":
         image = job.image if is_file else f"docker://{job.image}"
-        start = [["apptainer exec", *["--nv"] * bool(job.gpus), '--bind="$mounts" --pwd="$PWD"', shlex.quote(image)]]
+        program = "apptainer exec --nv" if job.gpus else "apptainer exec"
+        start = [f'{program} --bind="$mounts" --pwd="$PWD" {shlex.quote(image)}']
     else:
         image = job.image if is_file else re.sub(r"^([^/#]*[.:][^/#]*)/", r"\1#", job.image)  # enroot's REGISTRY#NAME
         start = [
-            [shlex.quote(f"--container-image={image}"), "--container-writable"],
-            ['--container-mounts="$mounts" --container-workdir="$PWD"'],
+            f"{shlex.quote(f'--container-image={image}')} --container-writable",
+            '--container-mounts="$mounts" --container-workdir="$PWD"',
         ]
     # Inside the container, since both runtimes let the image's variables win over the job's.
-    caches = ['XDG_CACHE_HOME="$PWD/cache"', 'HF_HOME="$PWD/cache/huggingface"']
-    caches += ['TRAINER_CACHE="$PWD/cache/recipe-trainer"']
-    return [*start, ["env", *caches], [shlex.quote(f"TRAINER_IMAGE={job.image}"), "tini -s --"]]
+    caches = 'XDG_CACHE_HOME="$PWD/cache" HF_HOME="$PWD/cache/huggingface" TRAINER_CACHE="$PWD/cache/recipe-trainer"'
+    return [*start, f"env {caches}", f"{shlex.quote(f'TRAINER_IMAGE={job.image}')} tini -s --"]
 
 
-def _mount(key: str, path: str) -> str | None:
-    """What a container must be given to see `path`, beyond the folder from which the job is submitted."""
-    parts = PurePosixPath(path).parts
-    if not path.startswith(("/", "~")) and ".." not in parts:
+def _path_to_mount(key: str, path: str) -> str | None:
+    """Return what a container must be given to see `path`, or None if it is under the submitting folder."""
+    if not path.startswith(("/", "~")) and ".." not in PurePosixPath(path).parts:
         return None
-    fixed = str(PurePosixPath(*takewhile(lambda part: not re.search(r"[*?[]", part), parts)))
+    fixed = before_wildcards(path)
     if not path.startswith("/") or fixed == "/" or re.search("[,:]", fixed):
         raise UnfitError(
             f'{key}: "{path}" cannot be mounted into the container. Give an absolute path without a comma or a colon, '
