@@ -62,15 +62,15 @@ COPY --from=package /staged/opt/venv /opt/venv
 
 ARG BASE_IMAGE
 ARG VERSION=0.2.0
-ARG TAG=0.2.0
+ARG IMAGE=recipe-trainer:0.2.0
 ARG REVISION=unknown
 LABEL org.opencontainers.image.title="recipe-trainer" \
     org.opencontainers.image.description="Fine-tune language models from short recipes." \
     org.opencontainers.image.version="$VERSION" \
     org.opencontainers.image.revision="$REVISION" \
     org.opencontainers.image.base.name="$BASE_IMAGE"
-# What a run's manifest records, unless whoever starts the container knows the image's full name.
-ENV TRAINER_IMAGE="recipe-trainer:$TAG (revision $REVISION)"
+# A run's manifest records this, and it tells the trainer that it runs in this image.
+ENV TRAINER_IMAGE="$IMAGE (revision $REVISION)"
 
 USER 10001:10001
 # tini reaps orphans and passes signals on; -s keeps it doing so where it is not process 1.

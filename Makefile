@@ -11,7 +11,7 @@ SMOKE_FLAG = $(if $(filter-out 0,$(SMOKE)),--smoke)
 export PYTHON
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train test test-slow test-cluster test-image lint lint-workflows lint-image lock docs reference manifests image-name build push deploy bench soak gpu-check
+.PHONY: help setup train test test-slow test-cluster test-docker lint lint-workflows lint-image lock docs reference manifests image-name build push deploy bench soak gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -26,7 +26,7 @@ setup: .venv/.base ## Create .venv from the lock files, with .venv/bin/trainer
 	@scripts/setup.sh dev trackers
 	@touch $@
 
-train: ## Train RECIPE=quickstart, in the image where Docker has GPUs; SMOKE=1 runs a miniature; ARGS="key=value ..."
+train: ## Train RECIPE=quickstart, in the image where Docker has GPUs or with DOCKER=1; SMOKE=1 runs a miniature; ARGS="key=value ..."
 	@scripts/train.sh $(IMAGE) $(or $(RECIPE),quickstart) $(SMOKE_FLAG) $(ARGS)
 
 test: .venv/.dev ## Run the tests that need no GPU
@@ -36,11 +36,13 @@ test-slow: .venv/.dev ## Run the tests that start many launchers or the real mod
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-cluster: .venv/.dev ## Test the jobs on a Kubernetes control plane, a Slurm and an S3 server, all on loopback
+	@scripts/docker-tools.sh
 	@scripts/cluster-tools.sh
 	$(BIN)/pytest -n 2 --dist loadfile tests/cluster/live $(ARGS)
 
-test-image: .venv/.dev ## Build the image with buildah on a stand-in base, and run every recipe's smoke run in it
-	$(BIN)/pytest tests/image $(ARGS)
+test-docker: .venv/.dev ## Build the image on a stand-in base, and test it in a Docker engine of the tests' own
+	@scripts/docker-tools.sh
+	$(BIN)/pytest -rsfE tests/docker $(ARGS)
 
 lint: .venv/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -73,7 +75,7 @@ image-name: ## Print the name that `make build` gives the image
 
 build: ## Build the image, tagged by its content and by the version; FLASH_ATTN=2 for GPUs before Hopper
 	docker build --platform linux/amd64 --tag $(IMAGE) $(if $(MOVING),--tag $(MOVING)) \
-		--build-arg FLASH_ATTN=$(FLASH_ATTN) --build-arg VERSION=$(VERSION) --build-arg TAG=$(TAG) \
+		--build-arg FLASH_ATTN=$(FLASH_ATTN) --build-arg VERSION=$(VERSION) --build-arg IMAGE=$(IMAGE) \
 		--build-arg REVISION=$(shell git describe --always --dirty --abbrev=12 2>/dev/null || echo unknown) $(BUILD_ARGS) .
 
 push: ## Build the image, and push it to REGISTRY=registry.example.com/team

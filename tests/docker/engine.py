@@ -5,8 +5,10 @@ alone. Images and the build cache stay in .tools/docker/data; removing that fold
 """
 
 import contextlib
+import ctypes
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -20,6 +22,11 @@ ROOT = Path(__file__).parents[2]
 FOLDER = (ROOT / ".tools").resolve() / "docker"
 PROGRAMS = FOLDER / "programs"
 PATH = f"{PROGRAMS}/usr/bin:{PROGRAMS}/usr/sbin:{os.environ['PATH']}"
+_SETTINGS = {"deprecated-key-path": "/run/docker-key.json"}  # or it writes to /etc/docker
+
+
+def _enter_namespace(file):
+    assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
 
 
 class Engine:
@@ -49,9 +56,22 @@ class Engine:
     def daemons(self):
         return [child for child in psutil.Process(self.process.pid).children(True) if child.name() == "dockerd"]
 
-    def on_host(self):
-        """Return the words that start a program in the engine's network, where containers see it as their host."""
-        return ["nsenter", f"--net=/proc/{self.daemons()[0].pid}/ns/net"]
+    @contextlib.contextmanager
+    def host_network(self):
+        """Put this thread in the engine's network, so that containers find its servers on their host."""
+        own, engines = Path("/proc/thread-self/ns/net"), Path(f"/proc/{self.daemons()[0].pid}/ns/net")
+        with own.open() as before, engines.open() as inside:
+            _enter_namespace(inside)
+            try:
+                yield
+            finally:
+                _enter_namespace(before)
+
+    def configure(self, **settings):
+        """Replace the settings that the engine can reload."""
+        (self.runtime / "docker.json").write_text(json.dumps(_SETTINGS | settings))
+        for daemon in self.daemons():
+            daemon.send_signal(signal.SIGHUP)
 
     def remove_containers(self):
         names = self.docker("ps", "--all", "--quiet").stdout.split()
@@ -68,6 +88,7 @@ def running_engine():
         pytest.skip("scripts/docker-tools.sh has not unpacked a Docker engine; it needs Debian's packages")
     with FileLock(FOLDER / "lock"), tempfile.TemporaryDirectory(prefix="docker-") as folder:
         runtime = Path(folder)
+        (runtime / "docker.json").write_text(json.dumps(_SETTINGS))
         namespaces = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
         with (runtime / "log").open("w") as log:
             line = [*namespaces, Path(__file__).with_name("engine.sh"), FOLDER / "data", runtime]

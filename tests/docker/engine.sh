@@ -25,8 +25,7 @@ mkdir /run/build
 printf '#!/bin/sh\nexec nsenter --net=/run/machine-network "%s" "$@"\n' "$(command -v runc)" >/run/build/runc
 chmod +x /run/build/runc
 
-echo '{"deprecated-key-path": "/run/docker-key.json"}' >/run/docker.json
-PATH=/run/build:$PATH dockerd --config-file /run/docker.json --containerd /run/containerd/containerd.sock \
+PATH=/run/build:$PATH dockerd --config-file "$runtime/docker.json" --containerd /run/containerd/containerd.sock \
     --data-root "$data" --host "unix://$runtime/docker.sock" --storage-driver overlay2 --cgroup-parent trainer-tests \
     --iptables=false --ip-masq=false --userland-proxy=false --oom-score-adjust 0 --shutdown-timeout 1 &
 wait $! # as process 1, which takes all the others with it when it ends

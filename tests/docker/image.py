@@ -45,6 +45,15 @@ def _import_base(engine):
         engine.docker("import", "--change", path, archive, BASE)
 
 
+def copy_repository(folder):
+    """Copy all that the Makefile's Docker targets read, so that a test's runs and edits stay out of the real one."""
+    for name in ("deepspeed", "requirements", "scripts", "trainer"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("Makefile", "Dockerfile", ".dockerignore", "LICENSE", "README.md", "pyproject.toml"):
+        if (ROOT / name).exists():
+            shutil.copy(ROOT / name, folder)
+
+
 def make(engine, *words, folder=ROOT, **options):
     """Run `make` against the engine, with the stand-in base."""
     return engine.run("make", "--no-print-directory", f"BUILD_ARGS={BUILD_ARGS}", *words, cwd=folder, **options)
