@@ -20,7 +20,7 @@ def test_it_answers_without_the_slow_imports(words):
 
     assert ran.returncode == 0 and ran.stdout and "click" in imported
     assert not imported & {"torch", "transformers", "datasets", "numpy", "huggingface_hub", "kubernetes"}
-    assert not imported & {"chardet", "trainer.recipe.importers.axolotl", "trainer.recipe.importers.llama_factory"}
+    assert not imported & {"trainer.recipe.importers.axolotl", "trainer.recipe.importers.llama_factory"}
     assert ("pydantic" in imported) == (words[0] == "show")
 
 

@@ -106,11 +106,11 @@ def test_a_cache_that_is_damaged_in_place_is_made_again(cache, name, capsys):
     assert path.read_bytes() == whole and "is damaged, and is made again" in capsys.readouterr().err
 
 
-def test_the_key_covers_the_code_in_every_folder_of_data(monkeypatch):
-    copy = Path(shutil.copytree(Path(prepare.__file__).parent, "data"))
-    monkeypatch.setattr(prepare, "__file__", str(copy / "prepare.py"))
+def test_the_key_covers_all_code_that_preparation_can_import(monkeypatch):
+    copy = Path(shutil.copytree(Path(prepare.__file__).parents[1], "code", ignore=lambda *_: ["__pycache__"]))
+    monkeypatch.setattr(prepare, "__file__", str(copy / "data" / "prepare.py"))
     digests = [prepare.code_digest.__wrapped__()]
-    for name in ("store.py", "read/readers.py", "formats/normalize.py", "chat/turns.py", "chat/hermes.jinja"):
+    for name in ("data/store.py", "data/chat/hermes.jinja", "storage/text.py", "recipe/splits.py", "families.py"):
         (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
         digests.append(prepare.code_digest.__wrapped__())
     assert len(set(digests)) == len(digests)

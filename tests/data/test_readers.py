@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import time
+import zipfile
 from datetime import datetime
 from pathlib import Path
 
@@ -60,9 +61,7 @@ SAVED = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 BE": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-    "UTF-16 without BOM": lambda text: text.encode("utf-16-le"),
     "UTF-32": lambda text: text.encode("utf-32"),
-    "Windows-1252": lambda text: text.encode("cp1252"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n\n{text}\n  \n".encode(),
@@ -187,17 +186,32 @@ def test_a_file_whose_rows_cannot_be_told_apart_is_refused(name, content, messag
     assert str(refusal.value).startswith(message)
 
 
-def test_a_guessed_encoding_is_announced():
-    notes = []
-    rows_of(save("a.csv", CLEAN["rows.csv"].encode("cp1252")), notes)
-    assert notes == ["a.csv is read as Windows-1252"]
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_a_file_without_a_mark_is_refused_until_its_encoding_is_named(encoding):
+    for name, text in CLEAN.items():
+        try:
+            refusal = values_of(save(name, text.encode(encoding)))[0]
+        except UnfitError as error:
+            refusal = str(error)
+        assert "bytes that are not UTF-8 text. Save the file as UTF-8, or name its encoding" in refusal, name
+        assert values_of(name, encoding=encoding) == ROWS, name
+        assert values_of(save(name, text.encode("utf-8-sig")), encoding=encoding) == ROWS, name
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_unmarked_utf16_is_told_from_utf8_with_a_nul(encoding):
-    lines = ["今天天气很好我们去公园散步吧", "明天会下雨请带伞"]
-    assert values_of(save("a.txt", "\n".join(lines).encode(encoding))) == [{"text": line} for line in lines]
-    assert values_of(save("b.txt", "A café.\0\nThe next line.")) == [{"text": "A café.\0"}, {"text": "The next line."}]
+@pytest.mark.parametrize(
+    ("name", "text", "line"),
+    [
+        ("a.json", '[{"text": "a"},\n{"text": "b",\n "unused": "é"}]', 3),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", "unused": "é"}', 2),
+        ("a.csv", "text,unused\na,b\nc,é", 3),
+        ("a.txt", "a\n\nb\né", 4),
+    ],
+)
+def test_bytes_of_another_encoding_are_named_by_their_line(name, text, line):
+    (_, good), (at, bad) = rows_of(save(name, text.encode("cp1252")), text_unit="paragraph")
+    assert (good["text"], at) == ("a", line) and "not UTF-8 text" in bad
+    with pytest.raises(UnfitError, match=r"b\.csv:1: the line holds bytes that are not UTF-8"):
+        rows_of(save("b.csv", "text,clé\na,b\n".encode("cp1252")))
 
 
 @pytest.mark.parametrize(
@@ -336,20 +350,66 @@ def test_a_compressed_file_gives_the_same_rows_and_a_damaged_one_is_named(ending
 
 def test_a_line_of_gigabytes_is_refused_without_reading_to_its_end():
     block = gzip.compress(b"a" * (1 << 24))
-    save("a.jsonl.gz", gzip.compress(b'{"text": "') + block * 32 + b"never reached, and not gzip")
+    save("a.jsonl.gz", gzip.compress(b'{"text": "') + block * 32)
     with pytest.raises(UnfitError, match=f"a.jsonl.gz:1: {TOO_LARGE}, and has no end"):
         rows_of("a.jsonl.gz")
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "gbk", "shift_jis"])
-def test_another_code_page_is_refused_at_its_line_and_never_garbled(encoding):
-    text = "\u041f\u0440\u0438\u0432\u0435\u0442" if encoding == "cp1251" else "今天大学生活"
-    assert load(save("a.txt", f"ok\n{text}\n".encode(encoding))).objection.startswith("a.txt:2: the row holds bytes")
+@pytest.mark.parametrize(("filling", "unit"), [(b"\n", "rows"), (b"\r", "rows"), (b",,\n", "rows"), (b" ", "bytes")])
+def test_a_small_file_that_unpacks_to_gigabytes_is_refused_without_reading_to_its_end(filling, unit):
+    packed = zstd.compress(filling * (1 << 24)) * 60 + b"never reached, and not zstd"
+    for name in ("a.jsonl.zst", "a.csv.zst", "a.txt.zst"):
+        with pytest.raises(UnfitError, match=f"{name}: the file unpacks to more than [0-9,]+ {unit}"):
+            rows_of(save(name, packed))
 
 
-def test_an_accent_far_into_a_file_decides_its_encoding():
-    for encoding in ("cp1252", "utf-8"):
-        assert values_of(save("a.txt", ("a" * 999 + "\n").encode() * 300 + "é".encode(encoding)))[-1] == {"text": "é"}
+def test_a_small_table_of_millions_of_empty_rows_is_refused():
+    table = pyarrow.table({"text": pyarrow.nulls(3_000_000)})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    with pyarrow.ipc.new_file("a.arrow", table.schema) as file:
+        file.write_table(table)
+    for name in ("a.parquet", "a.arrow"):
+        with pytest.raises(UnfitError, match=f"{name}: the file unpacks to more than"):
+            rows_of(name)
+
+
+def workbook_with(rows):
+    """A workbook with a header and one row, and then these rows of XML."""
+    book = openpyxl.Workbook()
+    book.active.append(["text"])
+    book.active.append(["One."])
+    book.active["XFD1"].number_format = "0.0"
+    book.save("plain.xlsx")
+    with zipfile.ZipFile("plain.xlsx") as plain, zipfile.ZipFile("a.xlsx", "w", zipfile.ZIP_DEFLATED) as made:
+        for name in plain.namelist():
+            made.writestr(name, plain.read(name).replace(b"</sheetData>", f"{rows}</sheetData>".encode()))
+    return "a.xlsx"
+
+
+def test_a_workbook_with_empty_cells_far_away_is_read_or_refused_by_a_limit():
+    assert rows_of(workbook_with('<row r="1048576"><c r="A1048576" s="1"/></row>')) == [(2, {"text": "One."})]
+    with pytest.raises(UnfitError, match="a row beyond the limit of 1,048,576"):
+        rows_of(workbook_with('<row r="2000000000"><c r="A2000000000"><v>1</v></c></row>'))
+    with pytest.raises(UnfitError, match="more than the limit of 20,000,000 cells"):
+        rows_of(workbook_with("".join(f'<row r="{n}"><c r="XFD{n}" s="1"/></row>' for n in range(3, 2000))))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1250", "večer"), ("gbk", "今天大学生活"), ("shift_jis", "今天大学生活")]
+)
+def test_another_code_page_is_refused_at_its_line_and_read_once_it_is_named(encoding, text):
+    assert load(save("a.txt", f"ok\n{text}\n".encode(encoding))).objection.startswith("a.txt:2: the line holds bytes")
+    save("b.txt", "Où ?")
+    expected = [f"{line}<|end_of_text|>" for line in ("ok", text, "Où ?")]
+
+    assert load("a.txt", f"data.encoding={encoding}").trained == expected[:2]
+    assert load([{"path": "a.txt", "encoding": encoding}, "b.txt"]).trained == expected
+    assert load("*.txt", f"data.encoding={{a.txt: {encoding}}}").trained == expected
+
+
+def test_an_unknown_encoding_is_refused():
+    with pytest.raises(UnfitError, match=r"data\.encoding.*expected the name of an encoding"):
+        load("a.txt", "data.encoding=ansi-ish")
 
 
 def test_an_array_keeps_what_a_streaming_parser_would_change():

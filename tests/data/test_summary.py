@@ -83,7 +83,7 @@ def test_bytes_of_another_encoding_spoil_only_their_row():
     Path("a.jsonl").write_bytes('{"text": "café"}\n'.encode() + '{"text": "café"}\n'.encode("cp1252"))
     loaded = load("a.jsonl")
     assert loaded.trained == ["café<|end_of_text|>"]
-    assert loaded.objection.startswith("a.jsonl:2: the row holds bytes that are not UTF-8")
+    assert loaded.objection.startswith("a.jsonl:2: the line holds bytes that are not UTF-8")
 
 
 @pytest.mark.parametrize(

@@ -44,13 +44,11 @@ def write(content, name="mine.yaml"):
         RECIPE,
         RECIPE.encode("utf-8-sig"),
         RECIPE.encode("utf-16"),
-        RECIPE.encode("utf-16-le"),
         codecs.BOM_UTF16_BE + RECIPE.encode("utf-16-be"),
-        RECIPE.encode("cp1252"),
         RECIPE.replace("\n", "  \r\n\r\n"),
         f"---\n# A comment\n{RECIPE}output:".rstrip(),
     ],
-    ids=["plain", "BOM", "UTF-16", "UTF-16 without BOM", "UTF-16 BE", "Windows-1252", "CRLF", "empty section"],
+    ids=["plain", "BOM", "UTF-16", "UTF-16 BE", "CRLF", "empty section"],
 )
 def test_yaml_is_read_as_people_mean_it_however_it_was_saved(content):
     recipe = load_recipe(write(content))
@@ -127,7 +125,7 @@ def test_another_model_or_objective_discards_the_old_ones_keys():
         ("extends: Quickstrat", 'Did you mean "quickstart"?'),
         ("extends: [a, b]", ":1: extends takes one built-in name or file."),
         ("name: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
-        (b"name: \x81\x8d", ": this is not text in UTF-8"),
+        (b"name: \x81\x8d", ":1: this is not UTF-8 text"),
     ],
     ids=range(18),
 )
@@ -244,9 +242,7 @@ def test_aliases_work_unless_they_hold_themselves_or_multiply():
         load_recipe("quickstart", ["adapter.targets=[&a [*a]]"])
 
 
-def test_a_template_in_another_code_page_is_refused_and_one_in_windows_1252_is_announced(capsys):
-    loop = "{% for m in messages %}{{ m.content }}{% endfor %}" * 30
-    with pytest.raises(UnfitError, match=r"a\.jinja: this is not text in UTF-8.*line 2"):
-        text.read(Path(write(f"{loop}\n\u041e\u0442\u0432\u0435\u0442:".encode("cp1251"), "a.jinja")))
-    assert text.read(Path(write(f"{loop}Réponse:".encode("cp1252"), "a.jinja"))) == f"{loop}Réponse:"
-    assert "is read as Windows-1252" in capsys.readouterr().err
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16-le", 1)])
+def test_a_template_that_is_not_marked_or_utf8_is_refused_at_its_line(encoding, line):
+    with pytest.raises(UnfitError, match=rf"a\.jinja:{line}: this is not UTF-8 text\. Save the file as UTF-8"):
+        text.read(Path(write("{{ messages }}\nRéponse:".encode(encoding), "a.jinja")))

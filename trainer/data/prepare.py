@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -38,6 +39,8 @@ from trainer.storage import files
 PROBLEMS_LISTED = 20
 _CHUNK_CHARACTERS = 1 << 17
 _CHUNKS_WITHOUT_WORKERS = 4
+_CODE_FOLDERS = ("data", "recipe", "storage")  # with the package's top, all that the layers allow data/ to import
+_LIBRARIES = ("ijson", "jinja2", "openpyxl", "pyarrow", "tokenizers", "transformers")
 _FILE = "\0"  # stands for the file's name in a stored note
 
 
@@ -52,7 +55,7 @@ class Input:
     @property
     def settings(self) -> Source:
         """How its source is read, without what cannot change its rows."""
-        read = ("split", "max_examples", *(key for key in SHAPING if key != "columns"))
+        read = ("split", "max_examples", "encoding", *(key for key in SHAPING if key != "columns"))
         return Source(path=".", columns=self.columns, **{key: getattr(self.source, key, None) for key in read})
 
     @property
@@ -78,6 +81,7 @@ def prepare(inputs: list[Input], renderer: Renderer, pairs: bool, max_rows: int 
     key = {
         "code": code_digest(),
         "inputs": [(item.digest, format_of(item.file.name), item.is_tsv) for item in inputs],
+        "encodings": [item.settings.encoding_of(item.file.name) for item in inputs],
         "sources": [(item.entry, item.settings.model_dump()) for item in inputs],
         "transforms": [transform.digest(name) for item in inputs if (name := item.settings.transform)],
         "tokenizer": [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, renderer.vocabulary],
@@ -108,10 +112,10 @@ def prepare(inputs: list[Input], renderer: Renderer, pairs: bool, max_rows: int 
 @cache
 def code_digest() -> str:
     """Hash the code that reads and renders rows, so that a change to it is never served from an older cache."""
-    sources = [path for path in sorted(Path(__file__).parent.rglob("*")) if path.suffix in (".py", ".jinja")]
-    return files.value_digest(
-        [*map(files.file_digest, sources), *map(version, ("jinja2", "tokenizers", "transformers"))]
-    )
+    package = Path(__file__).parent.parent
+    paths = [*package.glob("*.py"), *(path for folder in _CODE_FOLDERS for path in (package / folder).rglob("*"))]
+    sources = sorted(path for path in paths if path.suffix in (".py", ".jinja"))
+    return files.value_digest([*map(files.file_digest, sources), *map(version, _LIBRARIES), sys.version_info[:2]])
 
 
 def _locked(folder: Path) -> Any:

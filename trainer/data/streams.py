@@ -28,7 +28,8 @@ def source_rows(
     def every() -> Iterator[tuple[int, Row]]:
         for index, file in enumerate(files):
             row = None
-            options = ReadOptions(text_unit, is_known, partial(note, index), is_part_of_a_conversation)
+            encoding = source.encoding_of(file.name)
+            options = ReadOptions(text_unit, is_known, partial(note, index), is_part_of_a_conversation, encoding)
             for row in read_rows(file.path, file.name, options):
                 yield index, row
             if row is None:

@@ -7,6 +7,8 @@ from trainer.data.examples import Tool
 from trainer.data.formats.messages import to_messages
 from trainer.data.formats.tools import to_tools
 from trainer.data.read import strict_json
+from trainer.data.read.readers import ReadOptions, read_rows
+from trainer.data.streams import parsed
 from trainer.errors import RowError, UnfitError
 from trainer.recipe.schema import Source
 from trainer.storage import text
@@ -20,11 +22,10 @@ def read_tools(name: str) -> tuple[list[Tool], str | None]:
         raise UnfitError(f"--tools: {name} is not a file. Name a JSON file with a list of tool schemas.")
     try:
         if path.suffix == ".jsonl":
-            with text.open_text(path, text.encoding_of(path)) as file:
-                rows = (strict_json.loads(line, "a line") for line in file if line.strip())
-                value = next(rows, None)
-                if isinstance(value, dict) and "tools" not in value:  # a schema on each line
-                    value = [value, *rows]
+            rows = (parsed(row) for _, row in read_rows(path, name, ReadOptions()))
+            value = next(rows, None)
+            if isinstance(value, dict) and "tools" not in value:  # a schema on each line
+                value = [value, *rows]
         else:
             value = strict_json.loads(text.read_text(path), "the file")
         row = value if isinstance(value, dict) and "tools" in value else {"tools": value}

@@ -37,12 +37,21 @@ def _patterns_compile(names: list[str]) -> list[str]:
     return names
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("expected the name of an encoding, like utf-8, cp1252 or shift_jis") from None
+    return name
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(no_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(no_boolean)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(no_boolean)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(no_boolean)]
 ShareOrSteps = Annotated[int | float, Field(ge=0), BeforeValidator(no_boolean), AfterValidator(_whole_from_one)]
 Text = Annotated[str, Field(min_length=1)]
+Encoding = Annotated[Text, AfterValidator(_known_encoding)]
 Names = Annotated[list[Text], BeforeValidator(as_list)]
 Modules = Annotated[Names, AfterValidator(_patterns_compile)]
 

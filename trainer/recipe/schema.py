@@ -19,6 +19,7 @@ from pydantic import (
 
 from trainer.recipe.fields import (
     Count,
+    Encoding,
     Modules,
     Names,
     NonNegative,
@@ -119,6 +120,12 @@ class DatasetInfo(Section):
     """LLaMA-Factory's stage."""
 
 
+Encodings = Annotated[
+    Annotated[Encoding, Tag("one")] | Annotated[dict[Text, Encoding], Tag("by file")],
+    Discriminator(lambda value: "by file" if isinstance(value, dict) else "one"),
+]
+
+
 class Source(Section):
     """One entry of `data.train` or `data.eval`. What it leaves out comes from the `data` section."""
 
@@ -134,6 +141,7 @@ class Source(Section):
     config: Text | None = None
     split: Split | None = None
     revision: Text | None = None
+    encoding: Encodings | None = None
     columns: dict[Column, Text] | None = None
     system: Text | None = None
     prompt_format: Text | None = None
@@ -156,6 +164,13 @@ class Source(Section):
     def column_names(self) -> dict[str, str]:
         return dict((self.columns or {}).items())
 
+    def encoding_of(self, file: str) -> str:
+        """Return the encoding of one of its files. Of several names that the path ends in, the longest counts."""
+        if not isinstance(self.encoding, dict):
+            return self.encoding or "utf-8"
+        names = [name for name in self.encoding if f"/{file}".endswith(f"/{name}")]
+        return self.encoding[max(names, key=len)] if names else "utf-8"
+
 
 def _shape(value: object) -> str:
     return "many" if isinstance(value, list) else "entry" if isinstance(value, dict | Source) else "path"
@@ -175,6 +190,8 @@ class Data(Section):
     """Holds out this share of the training rows, chosen by the seed."""
     eval_rows: Count | None = None
     """Holds out this many of the training rows, chosen by the seed."""
+    holdout: Literal["auto", "as_given"] = "auto"
+    """`auto` keeps test files, prompts and trained rows each on one side of the split; `as_given` does not."""
     config: Text | None = None
     """The configuration of a data set on the Hub."""
     files: Text | None = None
@@ -185,6 +202,8 @@ class Data(Section):
     """The split that is held out. `auto` takes `test`, else `validation`, else none."""
     revision: Text | None = None
     """A branch, tag or commit of a data set on the Hub."""
+    encoding: Encodings = "utf-8"
+    """Of text files without a byte-order mark: one for all, or one for each file's name, like `{old.csv: cp1252}`."""
     columns: dict[Column, Text] = {}
     """The file's own names for our columns, like `{prompt: source, response: target}`."""
     system: Text | None = None
@@ -252,7 +271,7 @@ class Data(Section):
         return [source.model_copy(update=whole) for source in self.train_sources()]
 
     def _completed(self, sources: Sources, **shared: object) -> list[Source]:
-        shared |= self.model_dump(include={"config", "revision", *SHAPING})
+        shared |= self.model_dump(include={"config", "revision", "encoding", *SHAPING})
         entries = sources if isinstance(sources, list) else [sources]
         given = [{"path": e} if isinstance(e, str) else e.model_dump(exclude_none=True) for e in entries]
         return [Source.model_validate(shared | values) for values in given]

@@ -4,6 +4,7 @@ A stored recipe lists every key that its release had. So a new key, or a new def
 `EARLIER_DEFAULTS`. A rule that only new runs must meet belongs in `recipe/new_runs.py`, and never in the schema.
 """
 
+import re
 from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from trainer.run.examples import read_examples
 EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "0.1.0": {
         "data.overlong": "truncate",
+        "data.encoding": "utf-8",  # but see `_detected_encodings`
+        "data.holdout": "as_given",
     },
 }
 _MOVED_CODE = {"trainer.generation.noise:noise": "trainer.rewards.noise:noise"}
@@ -27,6 +30,8 @@ _CACHE_DAYS = 366  # a run may have taken its tokens from a cache that is this m
 def migrate_manifest(stored: dict[str, Any], run: Path) -> None:
     """Bring the values of a stored manifest.json up to date, in place."""
     recipe = stored["recipe"]
+    if "encoding" not in recipe["data"]:
+        recipe["data"]["encoding"] = _detected_encodings(stored) or "utf-8"
     for name, value in EARLIER_DEFAULTS.get(stored["versions"]["recipe-trainer"], {}).items():
         section, key = name.split(".")
         recipe.setdefault(section, {}).setdefault(key, value)
@@ -59,6 +64,19 @@ def with_earlier_defaults(recipe: Recipe, stored: Recipe, release: str) -> Recip
         rewards = renamed(recipe.objective.scored_by, lambda name: _MOVED_CODE.get(name, name))
         recipe = recipe.changed("objective", rewards=rewards)
     return recipe
+
+
+def _detected_encodings(stored: dict[str, Any]) -> dict[str, str]:
+    """Give each data file the encoding that 0.1 guessed for it. Only its notes record those that were not UTF-8."""
+    notes = stored["data_summary"].get("notes", [])
+    guesses = filter(None, (re.fullmatch(r"(.+) is read as (Windows-1252|UTF-\d\d-[LB]E)", note) for note in notes))
+    guessed = {guess[1]: guess[2].lower() for guess in guesses}
+    if not guessed:
+        return {}
+    # A file whose path ends in another's name must not take its encoding.
+    others = [name for pin in stored["data"].values() for name in pin["files"] if name.endswith(tuple(guessed))]
+    encodings = dict.fromkeys(others, "utf-8") | guessed
+    return {re.sub(r"^(\.\./)+", "", name): encoding for name, encoding in encodings.items()}
 
 
 def _date_in_examples(run: Path, started: str) -> date:

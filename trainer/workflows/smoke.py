@@ -30,6 +30,7 @@ def smoke_recipe(name: str, overrides: Sequence[str]) -> Recipe:
         "eval": f"sample:{sample}-held-out",
         "split": "train",
         "columns": {},
+        "encoding": "utf-8",
         **dict.fromkeys(["eval_split", "files", "system", "prompt_format", "response_format"]),
         **dict.fromkeys(["min_length", "other_columns", "message_keys", "roles", "prompt_fallbacks", "transform"]),
     }

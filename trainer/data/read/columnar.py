@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.read import strict_json
+from trainer.data.read.limits import require_few_rows
 from trainer.errors import RowError, UnfitError
 
 
@@ -14,7 +15,9 @@ def columnar_rows(path: Path, name: str, kind: str) -> Iterator[tuple[int, dict[
 
     try:
         if kind == "parquet":
-            batches = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20).iter_batches(64, use_threads=False)
+            table = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20)
+            require_few_rows(table.metadata.num_rows, path, name)
+            batches = table.iter_batches(64, use_threads=False)
         else:
             source = pyarrow.OSFile(str(path))
             has_index = source.read(6) == b"ARROW1"
@@ -26,6 +29,7 @@ def columnar_rows(path: Path, name: str, kind: str) -> Iterator[tuple[int, dict[
                 batches = pyarrow.ipc.open_stream(source)
         number = 0
         for batch in batches:
+            require_few_rows(number + len(batch), path, name)
             restorers = {field.name: _restorer(field.type) for field in batch.schema}
             for start in range(0, len(batch), 64):
                 for row in batch.slice(start, 64).to_pylist(maps_as_pydicts="strict"):

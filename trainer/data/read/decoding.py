@@ -1,7 +1,7 @@
-"""Open a data file as text, and say so where it is not UTF-8, or not text at all."""
+"""Open a data file as text, and name what cannot be decoded."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -14,14 +14,25 @@ _NOT_TEXT = {
 }
 
 
-def open_data(
-    path: Path, name: str, note: Callable[[str], None], newline: str | None = None
-) -> AbstractContextManager[IO[str]]:
-    with text.open_bytes(path) as file:
-        start = file.read(32)
-    if other := next((what for marks, what in _NOT_TEXT.items() if start.startswith(marks)), None):
-        raise UnfitError(f"{name}: this is {other}.")
-    encoding = text.encoding_of(path)
-    if not encoding.startswith("utf-8"):
-        note(f"{name} is read as {'Windows-1252' if encoding == 'cp1252' else encoding.upper()}")
-    return text.open_text(path, encoding, newline)
+@contextmanager
+def open_data(path: Path, name: str, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+    """Open a data file as text, or refuse one that is something else."""
+    with text.open_bytes(path) as raw:
+        start = raw.read(32)
+    for marks, what in _NOT_TEXT.items():
+        if start.startswith(marks):
+            raise UnfitError(f"{name}: this is {what}.")
+    with text.open_text(path, encoding, newline) as file:
+        if file.read(8).count("\0") > 2:  # which is valid UTF-8, and would be trained
+            raise UnfitError(f"{name}:1: {undecodable(file, 'utf-16-le')}.")
+        file.seek(0)
+        yield file
+
+
+def undecodable(file: IO[str], example: str = "cp1252") -> str:
+    """Say that a line of this file is not in the encoding in which it is read, and what to do."""
+    encoding = getattr(file, "encoding", "utf-8").upper().removesuffix("-SIG")
+    return (
+        f"the line holds bytes that are not {encoding} text. Save the file as UTF-8, or name its encoding, like "
+        f"data.encoding={example}"
+    )

@@ -8,9 +8,11 @@ from typing import IO, Any
 
 import ijson
 
+from trainer.data.read.decoding import undecodable
 from trainer.data.read.lines import numbered_lines
 from trainer.data.read.strict_json import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE
 from trainer.errors import RowError, UnfitError
+from trainer.storage.text import UNDECODED
 
 _STEP = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
@@ -58,6 +60,9 @@ def _streamed(file: IO[str], name: str) -> Iterator[tuple[int, str | RowError]]:
 
     try:
         for piece in _pieces(file):
+            if UNDECODED in piece and not first:
+                at = line + piece.count("\n", 0, piece.index(UNDECODED))
+                raise UnfitError(f"{name}:{at}: {undecodable(file)}.")
             # Python writes NaN and Infinity, and people leave a comma after the last row.
             plain = "]" if not first and re.fullmatch(r"\s*,\s*]", piece) else piece
             parser.send(plain.replace("NaN", "0").replace("Infinity", "0").encode(errors="replace"))
@@ -77,7 +82,7 @@ def _streamed(file: IO[str], name: str) -> Iterator[tuple[int, str | RowError]]:
                     yield line, RowError("an item of the array is not an object")
                 depth += step
                 if first and depth == row_depth:
-                    yield first, "".join(held) if size <= MAX_ROW_CHARACTERS else RowError(TOO_LARGE)
+                    yield _checked("".join(held), first, file)
                     first = 0
             events.clear()
         piece = ""
@@ -88,6 +93,12 @@ def _streamed(file: IO[str], name: str) -> Iterator[tuple[int, str | RowError]]:
         cause = str(error).splitlines()[0].partition("error: ")[2].rstrip(".") if piece else "the file ends too early"
         line += piece.count("\n", 0, len(piece) - len(piece.lstrip(" \t\n,")))
         raise broken(line, f"this is not valid JSON ({cause or error})") from error
+
+
+def _checked(row: str, line: int, file: IO[str]) -> tuple[int, str | RowError]:
+    if UNDECODED in row:
+        return line + row.count("\n", 0, row.index(UNDECODED)), RowError(undecodable(file))
+    return line, row if len(row) <= MAX_ROW_CHARACTERS else RowError(TOO_LARGE)
 
 
 def _pieces(file: IO[str]) -> Iterator[str]:

@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 from typing import IO
 
+from trainer.data.read.decoding import undecodable
 from trainer.data.read.strict_json import MAX_ROW_CHARACTERS, TOO_LARGE
 from trainer.errors import RowError, UnfitError
+from trainer.storage.text import UNDECODED
 
 _LONGEST_SKIPPED = 16 * MAX_ROW_CHARACTERS  # a few megabytes of gzip can hold a line that takes minutes to read
 
 
 def numbered_lines(file: IO[str], name: str) -> Iterator[tuple[int, str | RowError]]:
+    """Yield each line's number and its text, or what is wrong with it."""
     number = 0
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
         if len(line) <= MAX_ROW_CHARACTERS or line.endswith("\n"):
-            yield number, line.removesuffix("\n")
+            yield number, RowError(undecodable(file)) if UNDECODED in line else line.removesuffix("\n")
             continue
         size = len(line)
         while line and not line.endswith("\n"):

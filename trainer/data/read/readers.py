@@ -12,6 +12,7 @@ from isal.igzip_lib import IsalError
 from trainer.data.read.columnar import columnar_rows
 from trainer.data.read.decoding import open_data
 from trainer.data.read.json_rows import json_rows
+from trainer.data.read.limits import require_modest_text
 from trainer.data.read.lines import numbered_lines
 from trainer.data.read.sheets import sheet_rows
 from trainer.data.read.strict_json import MAX_ROW_CHARACTERS, TOO_LARGE
@@ -38,6 +39,7 @@ class ReadOptions:
     is_known_column: Callable[[str], bool] = lambda name: False
     note: Callable[[str], None] = lambda text: None
     is_turn: Callable[[Any], bool] = lambda item: False  # whether a list of such items is one conversation
+    encoding: str = "utf-8"  # of a text file without a byte-order mark
 
 
 def uncompressed(name: str) -> str:
@@ -64,7 +66,8 @@ def read_rows(path: Path, name: str, options: ReadOptions) -> Iterator[Row]:
 
 
 def _rows_of_text(path: Path, name: str, kind: str | None, options: ReadOptions) -> Iterator[Row]:
-    with open_data(path, name, options.note, newline="" if kind == "table" else None) as file:
+    require_modest_text(path, name)
+    with open_data(path, name, options.encoding, newline="" if kind == "table" else None) as file:
         if kind == "json":
             yield from json_rows(file, name, options.is_turn)
         elif kind == "table":
@@ -74,21 +77,26 @@ def _rows_of_text(path: Path, name: str, kind: str | None, options: ReadOptions)
 
 
 def _text_rows(file: IO[str], name: str, unit: str) -> Iterator[Row]:
+    """Yield a document for each line or paragraph, or for the whole file. A bad line spoils its document."""
     held: list[str] = []
     first = size = 0
+    fault: Row | None = None
 
     def document() -> Row:
-        return first, {"text": "\n".join(held).rstrip("\n")} if size <= MAX_ROW_CHARACTERS else RowError(TOO_LARGE)
+        return fault or (first, {"text": "\n".join(held).rstrip("\n")})
 
     for number, line in numbered_lines(file, name):
         blank = isinstance(line, str) and not line.strip()
         if not blank or (first and unit == "file"):
             first = first or number
-            size += len(line) + 1 if isinstance(line, str) else MAX_ROW_CHARACTERS + 1
-            if isinstance(line, str) and size <= MAX_ROW_CHARACTERS:
+            if isinstance(line, RowError):
+                fault = fault or (number, line)
+            elif (size := size + len(line) + 1) > MAX_ROW_CHARACTERS:
+                fault = fault or (first, RowError(TOO_LARGE))
+            else:
                 held.append(line)
         if first and (unit == "line" or (blank and unit == "paragraph")):
             yield document()
-            held, first, size = [], 0, 0
+            held, first, size, fault = [], 0, 0, None
     if first:
         yield document()

@@ -3,12 +3,15 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import IO, Any
 
+from trainer.data.read.decoding import undecodable
 from trainer.data.read.strict_json import MAX_ROW_CHARACTERS, TOO_LARGE
 from trainer.errors import RowError, UnfitError
+from trainer.storage.text import UNDECODED
 
 HEADER_WITHIN_ROWS = 20
 _SAMPLE_CHARACTERS = 1 << 16
@@ -19,6 +22,7 @@ Cells = list[str]
 def table_rows(
     file: IO[str], name: str, is_known_column: Callable[[str], bool], note: Callable[[str], None]
 ) -> Iterator[tuple[int, dict[str, str] | RowError]]:
+    """Yield each row's first line and its values by column, or what is wrong with it."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     head = file.read(_SAMPLE_CHARACTERS)
     sample = io.StringIO(head, newline="").readlines()
@@ -35,7 +39,13 @@ def table_rows(
         note(f"{name}: its quotes do not enclose cells, so all are kept as text")
     file.seek(0)
     advice = f"a value that holds {delimiter!r} or a line break needs quotes"
-    yield from under_header(_records(file, name, dialect, note), header_row, name, note, advice)
+    for line, cells in islice(_records(file, name, dialect, note), header_row, header_row + 1):
+        if UNDECODED in "".join(cells):
+            raise UnfitError(f"{name}:{line}: {undecodable(file)}.")
+    file.seek(0)
+    for line, row in under_header(_records(file, name, dialect, note), header_row, name, note, advice):
+        is_garbled = isinstance(row, dict) and UNDECODED in "".join(row.values())
+        yield line, RowError(undecodable(file)) if is_garbled else row
 
 
 def under_header(
@@ -45,16 +55,16 @@ def under_header(
     header: Cells = []
     width, repeated = 0, 0
     for index, (line, cells) in enumerate(records):
-        if not _filled(cells):
+        if not "".join(cells).strip():
             continue
         if index < header_row:
             note(f"{name}: what stands above the header is not read as data")
         elif index == header_row:
             header = [cell.strip() for cell in cells]
-            if twice := [cell for cell in header if cell and header.count(cell) > 1]:
+            if twice := [cell for cell, count in Counter(header).items() if cell and count > 1]:
                 raise UnfitError(f'{name}:{line}: the header names "{twice[0]}" twice. Rename one column.')
             width = max(at + 1 for at, cell in enumerate(header) if cell)
-        elif width > 1 and [cell.strip().lstrip("\ufeff") for cell in cells] == header:
+        elif width > 1 and len(cells) == len(header) and [cell.strip().lstrip("\ufeff") for cell in cells] == header:
             repeated = repeated or line
         elif cells[0].strip() == "```" and len(cells) < width:
             yield line, RowError("the table is between ``` lines, as in a chat or a README; remove both")
