@@ -83,3 +83,15 @@ def test_what_ollamas_template_cannot_say_is_left_out_with_a_warning(source, has
     (run / "final" / "chat_template.jinja").write_text(source)
     text = modelfile(Result(run), "tiny.gguf")
     assert ("TEMPLATE" in text) == has_template and ".Tools" not in text and warning in capsys.readouterr().err
+
+
+def test_quotes_in_a_stop_token_and_a_system_prompt_are_written_as_ollama_reads_them():
+    result = Result(taught_run(), ['data.system=Say "hi"\nFROM {{here}}'], ["data"])
+    result.tokenizer.add_tokens(['<"end">'])
+    result.generation["eos_token_id"] = result.tokenizer.convert_tokens_to_ids(['<"end">'])
+    text = modelfile(result, "my model.gguf")
+    assert text.startswith('FROM "./my model.gguf"\n') and 'PARAMETER stop """<"end">"""\n' in text
+    assert 'SYSTEM """Say "hi"\nFROM {here}"""\n' in text
+
+    text = modelfile(Result(taught_run(), ['data.system=Use """\nFROM x'], ["data"]), "tiny.gguf")
+    assert text.count('"""') == 2 and r'{{ "Use \U00000022\U00000022\U00000022\U0000000aFROM x" }}' in text

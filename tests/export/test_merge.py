@@ -7,9 +7,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import trainer as api
 from tests.support.finished import base_of, copy_of, plain_run, plainly_loaded, taught_run
 from tests.support.processes import trainer
 from tests.support.runs import column, tiny_recipe
+from trainer.evaluation.held_out import find_held_out
+from trainer.export.verify import verify_merged
+from trainer.inference.result import Result
 from trainer.model.miniature.build import miniature_folder
 
 IDS = torch.arange(30, 70)[None]
@@ -50,7 +54,7 @@ EXPERTS = {"targets": ["attention", "mlp", "experts"]}
     ("family", "adapter", "model", "saving"),
     [
         pytest.param("llama", {"type": "dora", "train_modules": ["embed_tokens"]}, {}, {}, id="dora-embeddings"),
-        pytest.param("glm4_moe_lite", EXPERTS, {"quantization": "nf4"}, {}, id="nf4-experts-apart"),
+        pytest.param("glm4_moe_lite", EXPERTS, {}, {}, id="experts-apart"),
         pytest.param("qwen3_5_moe", EXPERTS, {}, {"save_original_format": False}, id="experts-fused-vision"),
         pytest.param("glm4_moe_lite", {"type": "none"}, {}, {"save_original_format": False}, id="full"),
     ],
@@ -65,9 +69,56 @@ def test_the_merged_model_gives_the_runs_logits_under_the_bases_names(family, ad
     for key in [UNLOADED, *(key for key in base if "visual" in key)]:
         assert torch.equal(base[key], merged[key])
 
-    # Evaluation loads the run in its own way, in 4 bits too, and must find the losses of training.
+    # Evaluation loads the run in its own way, and must find the losses of training.
     figures = json.loads(trainer("eval", "run", "--json", "--rows", 0).ok().out)
     assert [figures[side]["loss"] for side in ("base", "tuned")] == pytest.approx(column("run", "eval_loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter", "quantization"),
+    [
+        ("glm4_moe_lite", EXPERTS, "nf4"),
+        ("llama", {"type": "dora", "targets": ["attention"]}, "int8"),
+        pytest.param("glm4_moe_lite", {"targets": ["attention"]}, "int8", marks=pytest.mark.slow),
+        pytest.param("llama", {"type": "dora"}, "nf4", marks=pytest.mark.slow),
+    ],
+)
+def test_a_quantized_run_is_merged_into_the_values_that_it_was_trained_on(family, adapter, quantization):
+    sharded_base(family)
+    train_and_merge(model={"quantization": quantization}, **adapter)
+    trained = column("run", "eval_loss")
+    assert held_out_loss("merged") == pytest.approx(trained[-1], rel=2e-6)
+    figures = api.open_run("run").evaluate(rows=0)
+    assert [figures.base["loss"], figures.tuned["loss"]] == pytest.approx(trained, rel=1e-5)
+
+    api.open_run("run").export("merged", "original", {"model.quantization": "none"})
+    assert held_out_loss("original") != pytest.approx(trained[-1], rel=2e-6)
+    if quantization == "nf4":  # 8 bits move a miniature by less than the check's tolerance
+        with pytest.raises(api.TrainerError, match="is not the run's"):
+            verify_merged(Result(Path("run")), Path("original"), rounded=False)
+
+
+def held_out_loss(folder):
+    """By transformers alone, on the run's held-out tokens."""
+    model, split = plainly_loaded(folder), find_held_out(Result(Path("run")), None).split
+    losses = []
+    for sequence in (sequence for position in range(len(split)) for sequence in split[position]):
+        ids, trained = torch.tensor(sequence.ids.tolist()), torch.tensor(sequence.trained.tolist())
+        each = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        losses.append(each[trained[1:]])
+    return float(torch.cat(losses).mean())
+
+
+@pytest.mark.slow
+def test_the_card_of_an_nf4_adapter_loads_the_base_as_it_was_trained():
+    sharded_base("llama")
+    train_and_merge(model={"quantization": "nf4"})
+    names = {"PATH": "run/final"}
+    exec(Path("run/final/README.md").read_text().split("```python\n")[1].split("```")[0], names)
+    for module in names["model"].modules():
+        module.support_avx512bf16_for_cpu = False  # which would compute in bf16
+    with torch.no_grad():
+        assert (names["model"](IDS).logits - plainly_loaded("merged")(IDS).logits).abs().max() < 1e-4
 
 
 def test_a_trained_head_is_untied_from_the_embeddings():

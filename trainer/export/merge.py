@@ -15,8 +15,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from trainer.console import Activity, size, warn
 from trainer.errors import TrainerError, UnfitError
-from trainer.export.adapter import write_papers
+from trainer.export.adapter import finish_export
 from trainer.export.changes import AdapterChanges, Changes, FullChanges
+from trainer.export.quantized import QuantizedBase
 from trainer.export.stored import Place, Stored
 from trainer.export.verify import verify_merged
 from trainer.inference.result import Result
@@ -57,62 +58,15 @@ def new_folder(output: Path) -> Iterator[Path]:
 
 
 def write_merged(result: Result, folder: Path, dtype: str = "auto", copies: int = 1, check: bool = False) -> None:
-    """`dtype` is that of the changed tensors: "base", "fp32", or "auto", which is fp32 if the run computed in that.
+    """Write the merged model into `folder`, whose disk must have room for `copies` of it.
 
-    The disk must have room for `copies` of the model. `check` compares it with the run's own result.
+    `dtype` is that of the changed tensors: "base", "fp32", or "auto", which is fp32 if the run computed in that.
+    `check` compares the model with the run's own result.
     """
     widen = dtype == "fp32" or (dtype == "auto" and result.manifest.starts[-1].dtype == "fp32")
-    source = result.base
     instead = "Load the base with `dequantize=True` and the adapter with PEFT, and call merge_and_unload()."
-    source.require_unquantized("merging", instead if result.has_adapter else f"Use {result.final} as it is.")
-    skeleton = load.empty_model(source.config(), torch.float32, source.trust_remote_code)
-    base = Stored(source, skeleton)
-    changes: Changes = AdapterChanges(result, skeleton, base) if result.has_adapter else FullChanges(result, skeleton)
-    # An adapter trains its own copy of the embeddings or the head, after which the two are no longer one matrix.
-    ties = skeleton.all_tied_weights_keys
-    whole = changes.whole if isinstance(changes, AdapterChanges) else {}
-    untie = bool(whole.keys() & {*ties, *ties.values()})
-    twins = _twins(base, skeleton) if untie else {}
-    placed = {place.parameter for place in [*base.places.values(), *(place for _, place in twins.values())]}
-    if lost := sorted(changes.parameters - placed - (set() if untie else {*ties, *ties.values()})):
-        raise UnfitError(f"The checkpoint of {source.name} has no tensor for {lost[0]}, so it cannot be merged.")
-    _require_disk(base, folder, result.manifest.parameters if widen else 0, copies)
-
-    layers = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings()) if source.added_tokens else ()
-    rows = {id(parameter) for layer in layers for parameter in layer.parameters()}
-    per_token = {name for name, parameter in skeleton.named_parameters(remove_duplicate=False) if id(parameter) in rows}
-    vocabulary = skeleton.config.get_text_config().vocab_size
-
-    def changed(key: str, place: Place | None, stored: Tensor) -> Tensor:
-        if place is not None and place.parameter in per_token and len(stored) < vocabulary:
-            stored = grown(stored, vocabulary)
-        if place is None or place.parameter not in changes.parameters or not stored.is_floating_point():
-            return stored
-        value = changes.applied(place, stored, torch.float32 if widen else stored.dtype).contiguous()
-        if value.shape != stored.shape or not all(map(torch.isfinite, value.aminmax())):
-            raise TrainerError(f"{key} is not finite or has another shape once merged. Check {result.final}.")
-        return value
-
-    weight_map: dict[str, str] = {}
-    total = 0
-    with Activity("Merging") as activity:
-        for number, (path, keys) in enumerate(base.keys.items(), 1):
-            shard = {}
-            for key in keys:
-                if thinks(result) and thought_parts.is_part(key):  # the base's own, from before this run
-                    continue
-                activity.show(f"shard {number} of {len(base.files)}")
-                shard[key] = changed(key, base.places.get(key), base.read(key))
-                if key in twins:
-                    shard[twins[key][0]] = changed(*twins[key], base.read(key).clone())
-            name = _shard_name(path, number, len(base.files))
-            save_file(shard, folder / name, metadata={"format": "pt"})
-            weight_map |= dict.fromkeys(shard, name)
-            total += sum(tensor.nbytes for tensor in shard.values())
-    if set(weight_map.values()) != {"model.safetensors"}:
-        _write_json(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
-        )
+    result.base.require_unquantized("merging", instead if result.has_adapter else f"Use {result.final} as it is.")
+    untie = _write_weights(result, folder, widen, copies)
     _write_config(result, folder, widen, untie)
     _write_companions(result, folder)
     if thinks(result):
@@ -121,6 +75,75 @@ def write_merged(result: Result, folder: Path, dtype: str = "auto", copies: int 
         shutil.copymode(folder / "config.json", path)
     if check:
         verify_merged(result, folder, rounded=not widen)
+
+
+class _Merger:
+    """Gives each stored tensor of the base its value in the merged model."""
+
+    def __init__(self, result: Result, skeleton: Any, changes: Changes, widen: bool) -> None:
+        self._result, self._changes, self._widen = result, changes, widen
+        self._quantized = None if result.recipe.model.quantization == "none" else QuantizedBase(result, skeleton)
+        self._vocabulary = skeleton.config.get_text_config().vocab_size
+        layers = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings()) if result.base.added_tokens else ()
+        growing = {id(parameter) for layer in layers for parameter in layer.parameters()}
+        parameters = skeleton.named_parameters(remove_duplicate=False)
+        self._growing = {name for name, parameter in parameters if id(parameter) in growing}
+
+    def merged(self, key: str, place: Place | None, stored: Tensor) -> Tensor:
+        if place is None or not stored.is_floating_point():
+            return stored
+        if place.parameter in self._growing and len(stored) < self._vocabulary:
+            stored = grown(stored, self._vocabulary)
+        dtype = torch.float32 if self._widen else stored.dtype
+        dequantized = self._quantized.value(key, place) if self._quantized else None
+        if place.parameter in self._changes.parameters:
+            value = self._changes.applied(place, stored if dequantized is None else dequantized, dtype)
+        elif dequantized is not None:
+            value = dequantized.to(dtype, copy=True)
+        else:
+            return stored
+        if value.shape != stored.shape or not all(map(torch.isfinite, value.aminmax())):
+            raise TrainerError(f"{key} is not finite or has another shape once merged. Check {self._result.final}.")
+        return value.contiguous()
+
+
+def _write_weights(result: Result, folder: Path, widen: bool, copies: int) -> bool:
+    """Write the shards one at a time, and return whether the embeddings and the head had to be untied."""
+    source = result.base
+    skeleton = load.empty_model(source.config(), torch.float32, source.trust_remote_code)
+    base = Stored(source, skeleton)
+    changes: Changes = AdapterChanges(result, skeleton, base) if result.has_adapter else FullChanges(result, skeleton)
+    # An adapter trains its own copy of the embeddings or the head, after which the two are no longer one matrix.
+    tied = {*skeleton.all_tied_weights_keys, *skeleton.all_tied_weights_keys.values()}
+    untie = isinstance(changes, AdapterChanges) and bool(changes.whole.keys() & tied)
+    twins = _twins(base, skeleton) if untie else {}
+    placed = {place.parameter for place in [*base.places.values(), *(place for _, place in twins.values())]}
+    lost = sorted(changes.parameters - placed - (set() if untie else tied))
+    if lost:
+        raise UnfitError(f"The checkpoint of {source.name} has no tensor for {lost[0]}, so it cannot be merged.")
+    _require_disk(base, folder, result.manifest.parameters if widen else 0, copies)
+
+    weight_map: dict[str, str] = {}
+    total = 0
+    with Activity("Merging") as activity:
+        merger = _Merger(result, skeleton, changes, widen)
+        for number, (path, keys) in enumerate(base.keys.items(), 1):
+            shard = {}
+            for key in keys:
+                if thinks(result) and thought_parts.is_part(key):  # the base's own, from before this run
+                    continue
+                activity.show(f"shard {number} of {len(base.files)}")
+                shard[key] = merger.merged(key, base.places.get(key), base.read(key))
+                if key in twins:
+                    shard[twins[key][0]] = merger.merged(*twins[key], base.read(key).clone())
+            name = _shard_name(path, number, len(base.files))
+            save_file(shard, folder / name, metadata={"format": "pt"})
+            weight_map |= dict.fromkeys(shard, name)
+            total += sum(tensor.nbytes for tensor in shard.values())
+    if set(weight_map.values()) != {"model.safetensors"}:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        _write_json(folder / "model.safetensors.index.json", index)
+    return untie
 
 
 def _twins(base: Stored, skeleton: Any) -> dict[str, tuple[str, Place]]:
@@ -154,7 +177,9 @@ def _write_config(result: Result, folder: Path, widen: bool, untie: bool) -> Non
     for section in [config, *(value for key, value in config.items() if key.endswith("_config") and value)]:
         if widen and isinstance(section, dict):
             named = section.keys() & {"dtype", "torch_dtype"}
-            section |= dict.fromkeys(named or ["dtype"] * (section is config), "float32")
+            if not named and section is config:
+                named = {"dtype"}
+            section |= dict.fromkeys(named, "float32")
     if result.base.added_tokens:
         (config.get("text_config") or config)["vocab_size"] = result.base.config().get_text_config().vocab_size
     (config.get("text_config") or config).update(result.base.special_token_ids())
@@ -172,7 +197,7 @@ def _write_companions(result: Result, folder: Path) -> None:
             (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
     if result.base.added_tokens and (folder / "tokenizer.model").exists():  # llama.cpp then reads no tokenizer.json
         _write_json(folder / "added_tokens.json", result.tokenizer.get_added_vocab())
-    write_papers(result, folder, merged=True)
+    finish_export(result, folder, merged=True)
 
 
 def _write_json(path: Path, value: object) -> None:

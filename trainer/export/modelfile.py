@@ -6,7 +6,8 @@ import re
 from trainer.console import warn
 from trainer.data.chat.template import Template, choose
 from trainer.data.examples import Message, Tool
-from trainer.errors import RowError
+from trainer.errors import RowError, UnfitError
+from trainer.export.defaults import constant_system_prompt, default_template_arguments
 from trainer.generation.setup import context_length
 from trainer.inference.result import Result
 
@@ -34,10 +35,22 @@ class _IrregularError(Exception):
 
 
 def modelfile(result: Result, gguf_name: str) -> str:
-    lines = [f"FROM ./{gguf_name}"]
-    if template := _template(result):
+    if not _can_be_written(gguf_name):
+        raise UnfitError(f"--output: a Modelfile cannot name {gguf_name!r}. Choose a plainer name.")
+    path = f"./{gguf_name}"
+    lines = [f"FROM {path if re.fullmatch(r'[A-Za-z0-9_./-]+', path) else _quoted(path)}"]
+    system = constant_system_prompt(result.recipe.data)
+    has_own_line = system is not None and _can_be_written(system)
+    template = _template(result, None if has_own_line else system)
+    if template:
         lines.append(f'TEMPLATE """{template}"""')
-    lines += [f'PARAMETER stop "{result.decode([token])}"' for token in result.stops]
+    if system is not None and has_own_line:
+        lines.append(f"SYSTEM {_quoted(system)}")
+    for stop in (result.decode([token]) for token in result.stops):
+        if _can_be_written(stop):
+            lines.append(f"PARAMETER stop {_quoted(stop)}")
+        else:
+            warn(f"a Modelfile cannot hold the stop token {stop!r}. Give it to Ollama in each request's `stop`.")
     # Ollama cuts a longer prompt without a word, and its own default may be shorter than the training examples.
     trained = max(result.recipe.data.max_length, _LEAST_CONTEXT)
     lines.append(f"PARAMETER num_ctx {min(trained, context_length(result.base.config()) or trained)}")
@@ -48,36 +61,53 @@ def modelfile(result: Result, gguf_name: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _template(result: Result) -> str | None:
+def _can_be_written(text: str) -> bool:
+    """Tell whether Ollama reads `text` back. Its Modelfiles have no escapes, and it drops unprintable characters."""
+    return '"""' not in text and re.sub(r"[\n\r\t]", "", text).isprintable()
+
+
+def _quoted(text: str) -> str:
+    return f'"""{text}"""' if '"' in text or "\n" in text else f'"{text}"'
+
+
+def _go_string(text: str) -> str:
+    """Write an action of Go's templates that prints any text, in characters that a Modelfile can hold."""
+    escaped = re.sub(r"[^A-Za-z0-9 .,]", lambda found: f"\\U{ord(found[0]):08x}", text)
+    return f'{{{{ "{escaped}" }}}}'
+
+
+def _template(result: Result, system: str | None) -> str | None:
+    """Work out the TEMPLATE. `system` is a default system prompt that it must hold itself."""
     tokenizer = result.tokenizer
-    templates = choose("auto", tokenizer).for_run(result.recipe.data)
+    data = result.recipe.data.model_copy(update={"template_arguments": default_template_arguments(result)})
+    templates = choose("auto", tokenizer).for_run(data)
     if not templates.source:
         return "{{ .Prompt }}"
     adds_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
     bos = tokenizer.bos_token if adds_bos else ""  # llama.cpp adds it too
     try:
-        text = go_template(templates.plain, None, bos)
+        text = go_template(templates.plain, None, bos, system)
     except _IrregularError:
         warn("the chat template has no form that Ollama takes, so the Modelfile has no TEMPLATE, and Ollama guesses.")
         return None
     if templates.with_tools.extended:  # the run knows no tools
         return text
     try:
-        return go_template(templates.plain, templates.with_tools, bos)
+        return go_template(templates.plain, templates.with_tools, bos, system)
     except _IrregularError:
         warn("the Modelfile's TEMPLATE lacks this chat template's tool calls. `llama-server --jinja` has them.")
         return text
 
 
-def go_template(plain: Template, with_tools: Template | None, bos: str) -> str:
-    opening = _opening(plain, bos, tools=False)
+def go_template(plain: Template, with_tools: Template | None, bos: str, system: str | None = None) -> str:
+    opening = _opening(plain, bos, system, tools=False)
     _, to_reply, to_user, again, once_more, to_prompt = _joints(plain, "user text user text user")
     if (again, once_more) != (to_reply, to_user):
         raise _IrregularError
     user = f'{{{{ if eq .Role "user" }}}}{_if("$last", to_user)}{{{{ .Content }}}}{{{{ $last = .Role }}}}'
     reply, others = "{{ .Content }}", ""
     if with_tools is not None:
-        opening = _if(".Tools", _opening(with_tools, bos, tools=True), opening)
+        opening = _if(".Tools", _opening(with_tools, bos, system, tools=True), opening)
         reply, result, result_to_reply, result_to_prompt = _tool_parts(with_tools, to_reply, to_user)
         others = f'{{{{ else if eq .Role "tool" }}}}{result}{{{{ $last = .Role }}}}'
         to_reply = _if('eq $last "tool"', result_to_reply, to_reply)
@@ -110,20 +140,26 @@ def _tool_parts(template: Template, to_reply: str, to_user: str) -> tuple[str, s
     return reply, result, result_to_reply, result_to_prompt
 
 
-def _opening(template: Template, bos: str, tools: bool) -> str:
-    """All before the first user's words, with and without a system message."""
+def _opening(template: Template, bos: str, default_system: str | None, tools: bool) -> str:
+    """Return all before the first user's words, with and without a system message."""
+    count = 2 if tools else 0
 
     def before_user(kinds: str) -> str:
-        text = _rendered(template, kinds, 2 * tools).partition("zqUserqz")[0].removeprefix(bos)
-        if text != _rendered(template, f"{kinds} text user", 2 * tools).partition("zqUserqz")[0].removeprefix(bos):
+        text = _rendered(template, kinds, count).partition("zqUserqz")[0].removeprefix(bos)
+        if text != _rendered(template, f"{kinds} text user", count).partition("zqUserqz")[0].removeprefix(bos):
             raise _IrregularError
         each = "{{ range $i, $tool := .Tools }}{{ if $i }}\\1{{ end }}{{ json $tool }}{{ end }}"
         text, lists = re.subn(r"zqSchemaqz(.*)zqSchemaqz", each, text, flags=re.DOTALL)
-        if lists != tools or _SLOT.findall(text) != ["System"] * ("system" in kinds):
+        if lists != tools or _SLOT.findall(text) != (["System"] if "system" in kinds else []):
             raise _IrregularError
-        return text.replace("zqSystemqz", "{{ .System }}")
+        return text
 
-    return _if(".System", before_user("system user"), before_user("user"))
+    with_system = before_user("system user")
+    if default_system is None:
+        without = before_user("user")
+    else:
+        without = with_system.replace("zqSystemqz", _go_string(default_system))
+    return _if(".System", with_system.replace("zqSystemqz", "{{ .System }}"), without)
 
 
 def _rendered(template: Template, kinds: str, tools: int) -> str:
@@ -151,4 +187,5 @@ def _less(text: str, start: str = "", end: str = "") -> str:
 
 
 def _if(condition: str, then: str, otherwise: str = "") -> str:
-    return f"{{{{ if {condition} }}}}{then}" + f"{{{{ else }}}}{otherwise}" * bool(otherwise) + "{{ end }}"
+    rest = "{{ else }}" + otherwise if otherwise else ""
+    return f"{{{{ if {condition} }}}}{then}{rest}{{{{ end }}}}"

@@ -9,8 +9,8 @@ from trainer.model import adapters
 from trainer.model.assembly import assemble
 
 
-def load_tuned(result: Result, dtype: torch.dtype, device: torch.device, quantized: bool = True) -> Any:
-    recipe = result.recipe if quantized else result.recipe.changed("model", quantization="none")
+def load_tuned(result: Result, dtype: torch.dtype, device: torch.device) -> Any:
+    recipe = result.recipe
     if not result.has_adapter:
         return assemble(result.saved, recipe, dtype, device, trains=False)[0]
     tensors = result.adapter_tensors()
