@@ -47,10 +47,14 @@ def test_a_run_ends_with_a_report_that_draws_its_figures_and_needs_no_other_file
     run = plain_run()
     page, losses = Page(run / "report.html"), column(run, "loss")
     titles = [title.split(",")[0] for title in page.texts("figcaption")]
-    assert titles == ["Training loss", "Held-out loss", "Learning rate", "Gradient norm", "Throughput"]
-    [curve] = page.curves("Training loss")
+    assert titles == ["Loss", "Learning rate", "Gradient norm", "Throughput"]
+    curve, held_out = page.curves("Loss")
     scale = (curve[-1][1] - curve[0][1]) / (losses[-1] - losses[0])
     assert [losses[0] + (y - curve[0][1]) / scale for _, y in curve] == pytest.approx(losses, abs=1e-4)
+    on_the_same_axis = [losses[0] + (y - curve[0][1]) / scale for _, y in held_out]
+    assert on_the_same_axis == pytest.approx(column(run, "eval_loss"), abs=1e-4)
+    heights = [y for _, y in curve + held_out]
+    assert max(heights) - min(heights) > 120 and page.html.count('id="best"') == 1  # of 180
     assert {"finished", "6 of 6", f"{losses[0]:.4f} → {losses[-1]:.4f}"} <= set(page.texts("dd"))
     assert "9 examples, 3 held out" in page.html
     assert json.loads(page.texts("pre")[-1])["id"] == json.loads((run / "manifest.json").read_text())["id"]
@@ -75,10 +79,35 @@ def test_several_runs_are_overlaid_with_their_differences():
     write_jsonl(second / "metrics.jsonl", steps(first)[:4])
     assert trainer("report", first, second).ok().out == "report.html\n"
     page = Page("report.html")
-    assert list(map(len, page.curves("Training loss"))) == [6, 4]
+    assert list(map(len, page.curves("Loss"))) == [6, 2, 4]
     differences = page.html.split('id="differences"')[1].split("</table>")[0]
     assert re.findall("<td>(.*?)</td>", differences) == ["adapter.rank", "8", "64"]
     assert "a/run" in differences and "b/run" in differences
+
+
+def test_unlike_losses_get_charts_of_their_own_and_a_change_is_marked():
+    def went_on_as_dpo(manifest):
+        ancestor = {"run": "first", "step": 3, "changes": ["objective.type: sft -> dpo"], "manifest": manifest}
+        manifest["lineage"] = [json.loads(json.dumps(ancestor))]
+        manifest["recipe"]["objective"] = {"type": "dpo"}
+
+    edit_json(copy_of(plain_run()) / "manifest.json", went_on_as_dpo)
+    write_report([plain_run(), Path("run")], Path("both.html"))
+    page = Page("both.html")
+    assert list(map(len, page.curves("Loss (SFT)"))) == [6, 2, 3, 1] and len(page.curves("Loss (DPO)")[0]) == 3
+    assert "objective.type: sft -> dpo" in page.texts("pre") and "cannot be compared" in page.html
+
+
+def test_the_headline_is_that_of_the_step_in_final_and_a_spike_names_its_rows():
+    run = copy_of(plain_run())
+    edit_json(run / "final" / "manifest.json", lambda manifest: manifest.update(steps=2))
+    lines = [{"step": step, "eval_loss": loss} for step, loss in ((0, 1.0), (2, 1.5), (6, 2.0))]
+    spike = {"step": 5, "loss": 9.0, "spike_rows": ["a.jsonl:3", "a.jsonl:8", "<b>.csv:2"]}
+    write_jsonl(run / "metrics.jsonl", [*lines[:2], spike, lines[2]])
+    write_report([run], Path("now.html"))
+    page = Page("now.html")
+    assert {"1.0000 → 1.5000", "step 2"} <= set(page.texts("dd")) and "worse than the base model" in page.html
+    assert "a.jsonl:3, 8; <b>.csv:2" in page.texts("td")
 
 
 def test_a_run_in_progress_is_reported_with_its_restarts():
@@ -106,7 +135,7 @@ def test_a_long_run_gives_a_small_file():
     write_jsonl(run / "metrics.jsonl", lines)
     assert set(points(read_records([run])[0], "tokens_per_second")[:, 1]) == {15}
     write_report([run], Path("long.html"))
-    assert len(Page("long.html").curves("Training loss")[0]) <= MOST_POINTS
+    assert len(Page("long.html").curves("Loss")[0]) <= MOST_POINTS
     assert Path("long.html").stat().st_size < 300_000
 
 

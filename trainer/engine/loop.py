@@ -27,6 +27,7 @@ from trainer.engine.learner import build_learner
 from trainer.engine.optim.learning_rate import learning_rate_factor
 from trainer.engine.policy import TrainedPolicy
 from trainer.engine.progress import Display, closing_words
+from trainer.engine.spikes import Spikes
 from trainer.engine.strategies import apply_strategy
 from trainer.engine.watchdog import Watchdog
 from trainer.errors import AgreedError
@@ -57,6 +58,8 @@ class Loop:
             self.run, job.recipe, self.corpus, self.schedule, world, watch, self.save, last_step=self.schedule.steps
         )
         self.callbacks = with_evaluation(job.recipe, find_callbacks(job.recipe.plugins))
+        if not job.recipe.objective.scored_by:  # whose loss is near zero whatever happens
+            self.callbacks.append(Spikes())
         self._stop_reason = ""
         self._learning_rate_factor = learning_rate_factor(job.recipe.training, self.schedule)
         with self.control.slow("loading"):

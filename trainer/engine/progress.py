@@ -9,9 +9,10 @@ from pathlib import Path
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from trainer.console import say, terminal
+from trainer.run.best import Criterion, comparable_lines, main_metric, worse_than_start
 from trainer.run.location import final_step
 from trainer.run.manifest import Manifest
-from trainer.run.metrics import SAMPLES, Line, evaluations, is_evaluation
+from trainer.run.metrics import SAMPLES, Line, is_evaluation
 
 _REPLY_CHARACTERS = 100
 
@@ -51,7 +52,8 @@ class Display:
             say(f"step {step}/{self._steps} [{'#' * (20 * step // self._steps):.<20}] {status}")
         if SAMPLES in line:  # as a literal, in which no character can steer a terminal
             reply = line[SAMPLES][0]["reply"]
-            say(f"  best of a group: {reply[:_REPLY_CHARACTERS]!r}" + "..." * (len(reply) > _REPLY_CHARACTERS))
+            more = "..." if len(reply) > _REPLY_CHARACTERS else ""
+            say(f"  best of a group: {reply[:_REPLY_CHARACTERS]!r}{more}")
 
     def close(self) -> None:
         if not self._bar.disable:
@@ -69,15 +71,22 @@ def _learning(line: Line) -> str:
 
 
 def closing_words(run: Path, manifest: Manifest, lines: list[Line]) -> str:
-    held_out = [line for line in evaluations(lines) if line["step"] <= final_step(run)]
+    step, metric = final_step(run), main_metric(manifest.recipe)
+    held_out = [line for line in comparable_lines(manifest, lines, f"eval_{metric}") if line["step"] <= step]
     words = [f"Finished {manifest.steps:,} steps" + (" of a smoke run, on random weights." if manifest.smoke else ".")]
     if manifest.stop_reason:
         words.append(f"It stopped early: {manifest.stop_reason}")
-    if warning := manifest.data_summary.get("warning"):
-        words.append(warning)
-    figure = "reward" if manifest.recipe.objective.scored_by else "loss"
-    if values := [line[f"eval_{figure}"] for line in held_out if f"eval_{figure}" in line]:
-        words.append(f"Held-out {figure}: {values[0]:.4f} before, {values[-1]:.4f} after")
+    if manifest.data_summary.get("warning"):
+        words.append(manifest.data_summary["warning"])
+    if step != manifest.steps:
+        words.append(f"The result is that of step {step:,}, the best by {Criterion.of(manifest.recipe).figure}.")
+    if held_out:
+        first, last = held_out[0], held_out[-1]
+        before = f"{first[f'eval_{metric}']:.4f} before, " if first["step"] == 0 else ""
+        words.append(f"Held-out {metric}: {before}{last[f'eval_{metric}']:.4f} after")
+    verdict = worse_than_start(manifest, lines, step)
+    if verdict:
+        words.append(verdict)
     words.append(f"{'Model' if manifest.recipe.adapter.type == 'none' else 'Adapter'}: {run / 'final'}")
     if (run / "report.html").is_file():
         words.append(f"Report: {run / 'report.html'}")

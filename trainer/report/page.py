@@ -1,9 +1,9 @@
 """Fill the report's page. Whatever comes from a run is escaped, and the page may load and run nothing."""
 
 import json
+from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -11,11 +11,13 @@ from trainer.console import redact
 from trainer.data.summary import Summary, headline
 from trainer.report.charts import charts
 from trainer.report.record import Record
-from trainer.run.best import Criterion
+from trainer.run.best import Criterion, comparable_lines, definition, main_metric, worse_than_start
 from trainer.run.manifest import Start
 from trainer.run.metrics import SAMPLES, Line, evaluations, is_evaluation
+from trainer.run.spikes import SPIKE_ROWS
 
 _SPAN_CHARACTERS = 3000
+_SPIKES = 10
 _ENDINGS = {
     0: "finished",
     130: "stopped by Ctrl-C",
@@ -32,8 +34,11 @@ def page(records: list[Record]) -> str:
             records=records,
             charts=charts(records),
             differences=recipe_differences(records),
-            figures=_figures,
-            labels=list(dict.fromkeys(label for record in records for label in _figures(record))),
+            headline=_headline,
+            verdict=_verdict,
+            spikes=_spikes,
+            has_unlike_losses=len({definition(r.manifest.recipe, main_metric(r.manifest.recipe)) for r in records}) > 1,
+            labels=list(dict.fromkeys(label for record in records for label in _headline(record))),
             samples=_samples,
             starts=_starts,
             data_lines=lambda record: headline(Summary.model_validate(record.manifest.data_summary)),
@@ -42,28 +47,52 @@ def page(records: list[Record]) -> str:
     )
 
 
-def _figures(record: Record) -> dict[str, str]:
-    steps, held_out, manifest = record.steps, evaluations(record.lines), record.manifest
+def _headline(record: Record) -> dict[str, str]:
+    """Give the numbers at the top of the page. Those of a finished run end at the step that final/ has."""
+    steps, manifest = record.steps, record.manifest
     seconds, tokens = (sum(line.get(key, 0) for line in steps) for key in ("seconds", "tokens"))
-    criterion = Criterion.of(manifest.recipe)
-    best = criterion.ranked(held_out) if manifest.recipe.evaluation.best else []
-    main = "reward" if manifest.recipe.objective.scored_by else "loss"
+    main, criterion = main_metric(manifest.recipe), Criterion.of(manifest.recipe)
 
-    def first_to_last(lines: list[dict[str, Any]], key: str) -> str:
-        lines = [line for line in lines if key in line]
+    def first_to_last(key: str) -> str:
+        lines = comparable_lines(manifest, record.lines, key)
+        if record.final_step is not None:
+            lines = [line for line in lines if line["step"] <= record.final_step]
         return " → ".join(f"{line[key]:.4f}" for line in lines[:1] + lines[1:][-1:]) or "none"
 
-    return {
-        "status": manifest.status + " (smoke run)" * manifest.smoke,
+    numbers = {
+        "status": f"{manifest.status} (smoke run)" if manifest.smoke else manifest.status,
         "steps": f"{steps[-1]['step'] if steps else 0:,} of {manifest.steps:,}",
-        f"training {main}": first_to_last(steps, main),
-        f"held-out {main}": first_to_last(held_out, f"eval_{main}"),
-        **{key.removeprefix("eval_"): first_to_last(held_out, key) for key in manifest.recipe.evaluation.figures},
-        **({"best": f"step {best[0]['step']:,}: {criterion.figure} {best[0][criterion.figure]:.4f}"} if best else {}),
+    }
+    if record.final_step not in (None, manifest.steps):
+        numbers["result"] = f"step {record.final_step:,}"
+    numbers[f"training {main}"] = first_to_last(main)
+    numbers[f"held-out {main}"] = first_to_last(f"eval_{main}")
+    numbers |= {key.removeprefix("eval_"): first_to_last(key) for key in manifest.recipe.evaluation.figures}
+    if record.best and (manifest.recipe.evaluation.best or record.best["step"] != record.final_step):
+        numbers["best"] = f"step {record.best['step']:,}: {criterion.figure} {record.best[criterion.figure]:.4f}"
+    return numbers | {
         "tokens a second": f"{tokens / seconds:,.0f}" if seconds else "none",
         "time in steps": str(timedelta(seconds=round(seconds))),
         "restarts": f"{len(record.restarts):,}",
     }
+
+
+def _verdict(record: Record) -> str | None:
+    return worse_than_start(record.manifest, record.lines, record.final_step) if record.final_step else None
+
+
+def _spikes(record: Record) -> list[tuple[str, str, str]]:
+    """List the steps with the highest losses of those that spiked, each with its rows."""
+    lines = sorted((line for line in record.steps if line.get(SPIKE_ROWS)), key=lambda line: -line["loss"])
+    table = []
+    for line in sorted(lines[:_SPIKES], key=lambda line: line["step"]):
+        by_file = defaultdict(list)
+        for source in dict.fromkeys(line[SPIKE_ROWS]):
+            file, _, number = source.rpartition(":")
+            by_file[file].append(number)
+        rows = "; ".join(f"{file}:{', '.join(numbers)}" for file, numbers in by_file.items())
+        table.append((f"{line['step']:,}", f"{line['loss']:.4f}", rows))
+    return table
 
 
 def _samples(record: Record) -> list[Line]:
@@ -94,7 +123,7 @@ def _starts(record: Record) -> list[tuple[str, ...]]:
 
 
 def recipe_differences(records: list[Record]) -> dict[str, list[str]]:
-    """Each key that is not the same in all runs, with their values. Where a run lies is no difference."""
+    """Return each key that is not the same in all runs, with their values. Where a run lies is no difference."""
     flat = []
     for record in records:
         manifest = record.manifest
@@ -112,6 +141,6 @@ def recipe_differences(records: list[Record]) -> dict[str, list[str]]:
 
 
 def _shortened(text: str) -> tuple[str, int, str]:
-    """A long span's start, the number of characters left out, and its end."""
+    """Return a long span's start, the number of characters left out, and its end."""
     half = _SPAN_CHARACTERS // 2
     return (text, 0, "") if len(text) <= _SPAN_CHARACTERS else (text[:half], len(text) - 2 * half, text[-half:])

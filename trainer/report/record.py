@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer.run.best import Criterion, comparable_lines
 from trainer.run.evaluation import Evaluation, read_evaluation
 from trainer.run.examples import Shown, read_examples
+from trainer.run.location import final_step
 from trainer.run.manifest import Manifest, require_manifest
 from trainer.run.metrics import Line, read_metrics
 
@@ -23,10 +25,17 @@ class Record:
     lines: list[Line]
     examples: list[Shown]
     evaluation: Evaluation | None
+    final_step: int | None  # whose weights final/ has, once the run has finished
 
     @property
     def steps(self) -> list[Line]:
         return [line for line in self.lines if "loss" in line]
+
+    @property
+    def best(self) -> Line | None:
+        """The best evaluation by the run's criterion, of those that measured the same thing."""
+        criterion = Criterion.of(self.manifest.recipe)
+        return next(iter(criterion.ranked(comparable_lines(self.manifest, self.lines, criterion.figure))), None)
 
     @property
     def restarts(self) -> list[int]:
@@ -35,7 +44,7 @@ class Record:
 
 
 def read_records(runs: Sequence[Path]) -> list[Record]:
-    """Each is named by as much of its path as tells it from the others."""
+    """Read each run, and name it by as much of its path as tells it from the others."""
     paths = {run.resolve(): run for run in runs}
     common = os.path.commonpath([path.parent for path in paths])
     records = []
@@ -50,6 +59,7 @@ def read_records(runs: Sequence[Path]) -> list[Record]:
                 lines=read_metrics(run),
                 examples=read_examples(run),
                 evaluation=read_evaluation(run, manifest),
+                final_step=final_step(run) if manifest.status == "finished" else None,
             )
         )
     return records

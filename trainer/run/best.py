@@ -1,5 +1,7 @@
-"""Rank a run's evaluations by one figure, for the best checkpoint, early stopping and sweeps."""
+"""Rank a run's evaluations by one metric, for the best checkpoint, early stopping and sweeps."""
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +9,46 @@ from pathlib import Path
 from trainer.console import nearest
 from trainer.recipe.schema import Recipe
 from trainer.run import checkpoints
-from trainer.run.manifest import require_manifest
+from trainer.run.manifest import Manifest, require_manifest
 from trainer.run.metrics import Line, evaluations, read_metrics
+
+_LOWER_IS_BETTER = {"kl", "entropy", "reward_rejected", "cut_off", "reply_tokens"}
+# Keys under `objective` that leave the meaning of its loss and its reward as it is.
+_NOT_IN_DEFINITION = {"sampler", "samples", "max_new_tokens", "rewards"}
+
+
+def _stem(metric: str) -> str:
+    return metric.removeprefix("eval_").partition("/")[0]
+
+
+def is_loss(metric: str) -> bool:
+    return "loss" in _stem(metric).split("_") or _stem(metric) in ("divergence", "perplexity")
+
+
+def is_higher_better(metric: str) -> bool:
+    """Give the direction of a metric of an evaluation. One that is unknown, such as a user's own, is a score."""
+    return not is_loss(metric) and _stem(metric) not in _LOWER_IS_BETTER
+
+
+def main_metric(recipe: Recipe) -> str:
+    """Name what tells how a run goes. Where there are rewards, the loss is near zero whatever happens."""
+    return "reward" if recipe.objective.scored_by else "loss"
+
+
+def definition(recipe: Recipe, metric: str) -> str:
+    """Describe what a metric measures in this recipe. Two runs' values can be compared only if this is the same."""
+    name, objective = _stem(metric), recipe.objective
+    if name in recipe.evaluation.metrics or any(own.endswith(f":{name}") for own in recipe.evaluation.metrics):
+        return name
+    if name in ("cut_off", "reply_tokens"):
+        return name
+    if name == "reward_accuracy":
+        return objective.type
+    if name == "reward" and objective.scored_by:
+        rewards = [(reward.name.rpartition(":")[2], reward.weight, reward.options) for reward in objective.scored_by]
+        return json.dumps(sorted(rewards, key=str), sort_keys=True)
+    settings = objective.model_dump(mode="json", exclude=_NOT_IN_DEFINITION)
+    return json.dumps([settings, recipe.data.train_on], sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -20,22 +60,52 @@ class Criterion:
     def of(cls, recipe: Recipe) -> "Criterion":
         """Return the recipe's criterion, which without `evaluation.best` is the held-out reward or loss."""
         settings = recipe.evaluation
-        figure = "eval_" + (settings.best or ("reward" if recipe.objective.scored_by else "loss")).removeprefix("eval_")
-        is_loss = "loss" in figure.partition("/")[0].split("_")
-        return cls(figure, not is_loss if settings.higher_is_better is None else settings.higher_is_better)
+        metric = "eval_" + (settings.best or main_metric(recipe)).removeprefix("eval_")
+        return cls(metric, is_higher_better(metric) if settings.higher_is_better is None else settings.higher_is_better)
 
     def ranked(self, lines: list[Line]) -> list[Line]:
-        """Return the evaluations after step 0 that have the figure, the best first. Of equals, the earlier wins."""
+        """Return the evaluations after step 0 that have the metric, the best first. Of equals, the earlier wins."""
         found = [line for line in evaluations(lines) if line["step"] and self.is_in(line)]
         return sorted(found, key=lambda line: line[self.figure], reverse=self.higher_is_better)
 
     def is_in(self, line: Line) -> bool:
-        return isinstance(value := line.get(self.figure), int | float) and value == value
+        value = line.get(self.figure)
+        return isinstance(value, int | float) and not math.isnan(value)
+
+    def is_worse(self, line: Line, than: Line) -> bool:
+        gain = line[self.figure] - than[self.figure]
+        return bool(gain < 0 if self.higher_is_better else gain > 0)
 
     def since_best(self, lines: list[Line]) -> int:
         """Count the evaluations that have come after the best one."""
         best = self.ranked(lines)[:1]
         return sum(line["step"] > best[0]["step"] for line in evaluations(lines)) if best else 0
+
+
+def comparable_lines(manifest: Manifest, lines: list[Line], metric: str) -> list[Line]:
+    """Return the lines that have `metric`, without those of earlier runs in the lineage that measured another thing."""
+
+    def measured(run: Manifest) -> tuple[str, str | None]:
+        held_out = run.data.get("eval") if metric.startswith("eval_") else None
+        return definition(run.recipe, metric), held_out.hash if held_out else None
+
+    unlike = [ancestor.step for ancestor in manifest.lineage if measured(ancestor.manifest) != measured(manifest)]
+    since = max(unlike, default=-1)
+    return [line for line in lines if line["step"] > since and isinstance(line.get(metric), int | float)]
+
+
+def worse_than_start(manifest: Manifest, lines: list[Line], step: int) -> str | None:
+    """Say so if the weights of `step` do worse on held-out data than those before the first step."""
+    criterion = Criterion.of(manifest.recipe)
+    by_step = {line["step"]: line for line in comparable_lines(manifest, lines, criterion.figure)}
+    if 0 not in by_step or step not in by_step or not criterion.is_worse(by_step[step], than=by_step[0]):
+        return None
+    start = "the adapter that it started from" if manifest.recipe.adapter.start_from else "the base model"
+    return (
+        f"The result is worse than {start}: its held-out {criterion.figure.removeprefix('eval_')} is "
+        f"{by_step[step][criterion.figure]:.4f}, against {by_step[0][criterion.figure]:.4f}. "
+        "Try a lower training.learning_rate, fewer epochs, or more data."
+    )
 
 
 def best_saved(run: Path, criterion: Criterion, steps: Sequence[int] | None = None) -> Line | None:
@@ -53,8 +123,8 @@ def kept_step(run: Path, steps: Sequence[int] | None = None) -> int | None:
 
 def unknown_figure(criterion: Criterion, known: list[str]) -> str:
     guess = nearest(criterion.figure, known)
+    question = f' Did you mean "{guess}"?' if guess else ""
     return (
-        f'evaluation.best: an evaluation has no figure "{criterion.figure}".'
-        + f' Did you mean "{guess}"?' * bool(guess)
-        + f"\nIt has {', '.join(known)}; evaluation.metrics adds others."
+        f'evaluation.best: an evaluation has no figure "{criterion.figure}".{question}\n'
+        f"It has {', '.join(known)}; evaluation.metrics adds others."
     )

@@ -2,15 +2,18 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import BaseModel
 
 from trainer.console import complain, quietly, say
+from trainer.data.corpus import Split
 from trainer.errors import StoppedError, TrainerError, UnfitError
 from trainer.launch.child import run_in_child
 from trainer.launch.topology import find_topology
@@ -19,7 +22,7 @@ from trainer.recipe import text
 from trainer.recipe.schema import Recipe
 from trainer.report import write_report
 from trainer.run import directory
-from trainer.run.best import Criterion
+from trainer.run.best import Criterion, definition, is_loss
 from trainer.run.final import has_whole_result
 from trainer.run.location import final_step
 from trainer.run.manifest import read_manifest
@@ -29,6 +32,8 @@ from trainer.workflows.preflight.check import preflight, require_fit_data, with_
 from trainer.workflows.recipes import runnable_recipe
 from trainer.workflows.train import manifest_of, pins_of
 
+MOST_RUNS = 256
+_BY_A_TASK_METRIC = "A task metric ranks any runs: add evaluation.metrics=[rouge_l] evaluation.best=eval_rouge_l."
 _PLAIN = re.compile(r"[A-Za-z0-9_.,=+-]{1,100}")
 
 
@@ -63,8 +68,15 @@ class _Point:
     recipe: Recipe
 
 
+@dataclass(frozen=True)
+class _Checked:
+    is_finished: bool
+    targets: str  # a hash of the held-out tokens that the loss is over
+
+
 def sweep(name: str, overrides: Sequence[str], over: Sequence[str], nproc: int | None, smoke: bool) -> Sweep:
     """Check every run before the first starts. A run that fails is listed as such, and the others go on."""
+    grid = _grid(over)
     base = runnable_recipe(name, overrides, smoke)
     root = Path(base.output.dir).expanduser()
     if (root / "manifest.json").exists():
@@ -73,16 +85,23 @@ def sweep(name: str, overrides: Sequence[str], over: Sequence[str], nproc: int |
         raise UnfitError(
             "A repository holds one run. Add output.hub_repo=null, and `trainer push` the best afterwards."
         )
-    grid = _grid(over)
     combinations = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     points = [_point(name, overrides, values, base, smoke) for values in combinations]
-    criterion, *others = {Criterion.of(point.recipe) for point in points}
-    if others:
-        raise UnfitError("--over: all runs must be ranked by the same figure. Give evaluation.best one value.")
+    criterion = _common_criterion([point.recipe for point in points])
 
-    unfinished = [point for point in points if not _check(point, nproc, smoke)]
+    checked = [_check(point, nproc, smoke) for point in points]
+    if is_loss(criterion.figure) and len({each.targets for each in checked}) > 1:
+        raise UnfitError(
+            f"--over: the runs' held-out targets are not the same tokens, so their {criterion.figure} cannot be "
+            f"ranked.\nGive them one data.eval, tokenizer and length limit. {_BY_A_TASK_METRIC}"
+        )
+    unfinished = [point for point, each in zip(points, checked, strict=True) if not each.is_finished]
     say(f"Sweep: {len(points)} runs, of which {len(points) - len(unfinished)} are finished already and skipped")
-    flags = [*[f"--nproc={nproc}"] * bool(nproc), *["--smoke"] * smoke, f"--config={name}"]
+    flags = [f"--config={name}"]
+    if nproc:
+        flags.append(f"--nproc={nproc}")
+    if smoke:
+        flags.append("--smoke")
     for number, point in enumerate(unfinished, 1):
         say(f"Run {number} of {len(unfinished)}: {point.entry.run}")
         try:
@@ -93,6 +112,22 @@ def sweep(name: str, overrides: Sequence[str], over: Sequence[str], nproc: int |
             complain(f"{point.entry.run} has failed, and the sweep goes on: {error}")
             point.entry.error = str(error)
     return _ranked([point.entry for point in points], criterion, root)
+
+
+def _common_criterion(recipes: list[Recipe]) -> Criterion:
+    """Return what ranks the runs, which must measure the same thing in each."""
+    criterion, *others = {Criterion.of(recipe) for recipe in recipes}
+    if others:
+        raise UnfitError("--over: all runs must be ranked by the same metric. Give evaluation.best one value.")
+    if len({definition(recipe, criterion.figure) for recipe in recipes}) > 1:
+        accuracies = {definition(recipe, "reward_accuracy") for recipe in recipes}
+        has_accuracy = len(accuracies) == 1 and recipes[0].objective.kind.judges_answers
+        raise UnfitError(
+            f"--over: these values change what {criterion.figure} measures, so it cannot rank the runs.\n"
+            + ("Add evaluation.best=eval_reward_accuracy. " if has_accuracy else "")
+            + _BY_A_TASK_METRIC
+        )
+    return criterion
 
 
 def _grid(over: Sequence[str]) -> dict[str, list[Any]]:
@@ -107,6 +142,9 @@ def _grid(over: Sequence[str]) -> dict[str, list[Any]]:
         if key in ("output", "output.dir"):
             raise UnfitError(f"--over: {key} cannot vary, since the sweep names each run's folder.")
         grid[key] = values
+    runs = math.prod(map(len, grid.values()))
+    if runs > MOST_RUNS:
+        raise UnfitError(f"--over: these values make {runs:,} runs, and a sweep has at most {MOST_RUNS:,}. Give fewer.")
     return grid
 
 
@@ -128,8 +166,8 @@ def _point(name: str, overrides: Sequence[str], values: dict[str, Any], base: Re
         return _Point(Entry(run=run, values=values), words, runnable_recipe(name, words, smoke))
 
 
-def _check(point: _Point, nproc: int | None, smoke: bool) -> bool:
-    """Check a run as `train` would, which also fills the data cache, and say whether it has finished."""
+def _check(point: _Point, nproc: int | None, smoke: bool) -> _Checked:
+    """Check a run as `train` would, which also fills the data cache."""
     machine, run = this_machine(), point.entry.run
     topology, earlier = find_topology(nproc, len(machine.gpus)), read_manifest(run)
     recipe = with_batch_size(point.recipe, topology, earlier)
@@ -146,7 +184,16 @@ def _check(point: _Point, nproc: int | None, smoke: bool) -> bool:
     if earlier and (changes := directory.differences(earlier, manifest_of(job, smoke))):
         listed = "".join(f"  {line}\n" for line in changes)
         raise UnfitError(f"{run} is from a sweep that differs from this one:\n{listed}Set another output.dir.")
-    return earlier is not None and has_whole_result(run, earlier)
+    return _Checked(earlier is not None and has_whole_result(run, earlier), _targets_digest(job.corpus().held_out))
+
+
+def _targets_digest(split: Split | None) -> str:
+    assert split is not None
+    digest = xxhash.xxh3_128()
+    for position in range(len(split)):
+        for sequence in split[position]:
+            digest.update(sequence.ids[sequence.trained].tobytes())
+    return digest.hexdigest()
 
 
 def _ranked(entries: list[Entry], criterion: Criterion, root: Path) -> Sweep:
