@@ -208,7 +208,7 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
 
     output = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
     write_report(runs, output)
-    show(output)
+    show(str(output))
 
 
 COMMANDS: list[click.Command] = [evaluate, predict, chat, export, push, report]
