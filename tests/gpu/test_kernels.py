@@ -33,11 +33,15 @@ HEADS = {
 
 
 def kernel_named(name, heads, device):
-    """A kernel that is missing, or that this card cannot run, is skipped. One that gives other results is not."""
-    fault = selection.self_test(KERNELS[name], heads, device, torch.bfloat16)
-    if fault and "differs" not in fault and name != "sdpa":
-        pytest.skip(f"{name} does not run here: {fault}")
-    assert fault is None
+    """Skip a kernel that is not installed, or not made for this card. One that crashes or differs fails."""
+    if name == "flash":
+        pytest.importorskip("flash_attn")
+    if name == "flash3":
+        pytest.importorskip("flash_attn_interface")
+    generation = torch.cuda.get_device_capability(device)[0]
+    if (name != "sdpa" and generation < 8) or (name == "flash3" and generation != 9):
+        pytest.skip(f"{name} is not made for compute capability {generation}")
+    assert selection.self_test(KERNELS[name], heads, device, torch.bfloat16) is None
     return KERNELS[name]
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from trainer.errors import UnfitError
 from trainer.model.attention import kernels, selection
-from trainer.model.attention.saved_tensors import attend_lightly
+from trainer.model.attention.saved_tensors import attend_in_groups
 
 CPU = torch.device("cpu")
 HEADS = selection.Heads(queries=4, keys=2, size=16, value_size=16, windowed=True)
@@ -79,7 +79,7 @@ def test_auto_takes_the_right_kernel_that_is_fastest_over_all_ranks_at_the_runs_
 
     for name, seconds in {"flash": 3, "flash3": 1, "varlen": 2, "sdpa": 4}.items():
         monkeypatch.setitem(kernels.KERNELS, name, taking(kernels.KERNELS[name], seconds))
-    monkeypatch.setattr(selection, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("trainer.model.kernels.trial.time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(selection, "_trial", lambda *given: trial(*given[:4], CPU, given[5]))
     lengths = [([9], [9]), ([30, 2], [30, 25])]
 
@@ -113,7 +113,7 @@ def test_the_self_test_sees_a_wrong_backward_pass():
     def forgets_the_keys(query, key, *rest):
         return kernels.sdpa(query, key.detach() + 0 * key, *rest)
 
-    assert "dK differs" in selection.self_test(forgets_the_keys, HEADS, CPU, torch.float32)
+    assert "gradient of key differs" in selection.self_test(forgets_the_keys, HEADS, CPU, torch.float32)
 
 
 def test_a_kernel_that_is_asked_for_and_does_not_run_is_an_error():
@@ -134,7 +134,7 @@ def test_keys_gathered_for_the_branches_are_not_kept():
     def kernel(*tensors):
         return kernels.sdpa(*tensors, segments, kernels.Options())
 
-    output = attend_lightly(kernel, gather, *inputs)
+    output = attend_in_groups([(kernel, gather)], *inputs)
     assert [copy() for copy in copies] == [None, None]
     got = torch.autograd.grad(output.square().sum(), inputs)
     assert [copy() for copy in copies] == [None] * 4  # gathered once more, and let go again

@@ -31,7 +31,7 @@ def test_a_part_that_is_wrong_or_no_faster_is_left_and_named(monkeypatch):
     learner = learner_for("miniature:llama")
     norms, activations = fused.fuse(learner.model, CPU, torch.float32, at_least=1000, backend="eager")
 
-    assert norms == "Norms: not fused (ValueError: its results differ)" and "not fused" in activations
+    assert norms.startswith("Norms: not fused (its output differs") and "not fused" in activations
     assert not {fused.Norm, fused.GatedMlp} & {type(module) for module in learner.modules()}
 
 

@@ -43,13 +43,11 @@ class _Packed:
     fetch: Callable[[], Tensor]
 
 
-def attend_lightly(kernel: Callable[..., Tensor], gather: Gather, *inputs: Tensor) -> Tensor:
-    """Compute `kernel(*gather(*inputs))`, and save nothing that `gather` made."""
-    return attend_in_groups([(kernel, gather)], *inputs)
-
-
 def attend_in_groups(groups: Sequence[tuple[Attend, Gather]], *inputs: Tensor) -> Tensor:
-    """Join the outputs of several such calls. In either pass, only one group's gathered keys exist at a time."""
+    """Compute each group's `kernel(*gather(*inputs))`, and join the outputs. Nothing that `gather` made is saved.
+
+    In either pass, only one group's gathered keys exist at a time.
+    """
     saved, results = SavedInputs(inputs), []
     for kernel, gather in groups:
         results.append(_attend(kernel, gather, saved, inputs))

@@ -1,17 +1,16 @@
 """Choose the attention kernel: each candidate is checked against SDPA on the device, and the right ones are timed."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from trainer.errors import UnfitError
 from trainer.model.attention.forest import gathered_keys
 from trainer.model.attention.kernels import KERNELS, Kernel, Options, Segments, sdpa
+from trainer.model.kernels.trial import Operation, fault_of, first_line, random_inputs, seconds_of
 
 Lengths = tuple[list[int], list[int]]
 """Of a micro-batch's segments: their queries, and their keys."""
@@ -47,27 +46,17 @@ def layer_configs(config: Any) -> list[Any]:
 def self_test(kernel: Kernel, heads: Heads, device: torch.device, dtype: torch.dtype) -> str | None:
     """Say what is wrong with `kernel`'s forward or backward pass on branching segments, against SDPA in fp32."""
     segments = Segments([150, 37, 1, 70], [150, 167, 90, 70], device)
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in _shapes(heads, segments)]
-    upstream = torch.randn((len(inputs[0]), heads.queries, heads.value_size), generator=generator).to(device, dtype)
-
-    def run(function: Kernel, precision: torch.dtype, window: int | None) -> list[Tensor]:
-        query, key, value = (tensor.to(precision, copy=True).requires_grad_() for tensor in inputs)
-        output = function(query, key, value, segments, Options(heads.size**-0.5, window))
-        return [output.detach(), *torch.autograd.grad(output, (query, key, value), upstream.to(precision))]
-
+    query, key, value = _shapes(heads, segments)
+    inputs = random_inputs(device, dtype, query=query, key=key, value=value)
     for window in [None, 20] if heads.windowed else [None]:
-        try:
-            results = run(kernel, dtype, window)
-        except Exception as error:  # a missing package, an old GPU, a failed compilation: all mean "not this one"
-            return _first_line(error)
-        for name, got, wanted in zip(
-            ("output", "dQ", "dK", "dV"), results, run(sdpa, torch.float32, window), strict=True
-        ):
-            difference = float((got.float() - wanted).norm() / wanted.norm())
-            if not difference < 0.02:
-                return f"its {name} differs from SDPA's by {difference:.1%}"
+        options = Options(heads.size**-0.5, window)
+        if fault := fault_of(_bound(kernel, segments, options), _bound(sdpa, segments, options), inputs):
+            return fault
     return None
+
+
+def _bound(kernel: Kernel, segments: Segments, options: Options) -> Operation:
+    return lambda query, key, value: kernel(query, key, value, segments, options)
 
 
 def time_kernel(
@@ -78,18 +67,12 @@ def time_kernel(
     Each is run once, as in training, so a kernel that plans anew for every shape pays for that here too.
     """
     seconds, operations = [], 0.0
-    for query_lengths, key_lengths in [*lengths, *lengths[: len(lengths) == 1]]:
+    for query_lengths, key_lengths in lengths if len(lengths) > 1 else [*lengths, *lengths]:
         tokens = sum(query_lengths)
         segments = Segments(query_lengths, key_lengths, device)
         segments = segments.groups(gathered_keys(tokens, heads.queries // heads.keys))[0][0]
-        query, key, value = (
-            torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in _shapes(heads, segments)
-        )
-        float(value.detach()[0].sum())  # waits for the device
-        began = time.perf_counter()
-        output = kernel(query, key, value, segments, Options(heads.size**-0.5))
-        float(torch.autograd.grad(output, (query, key, value), output.detach())[-1][0].sum())
-        seconds.append(time.perf_counter() - began)
+        inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in _shapes(heads, segments)]
+        seconds.append(seconds_of(_bound(kernel, segments, Options(heads.size**-0.5)), inputs))
         pairs = sum(q * (k - q / 2) for q, k in zip(segments.query_lengths, segments.key_lengths, strict=True))
         operations += 12 * heads.queries * heads.size * pairs
         if len(seconds) > 1 and operations > _TIMED_OPERATIONS:
@@ -142,18 +125,11 @@ def _trial(
 ) -> tuple[str | None, float]:
     """Return a kernel's fault, if it has one, and its time, which is then infinite."""
     if name != "sdpa":
-        has_dropout = getattr(config, "attention_dropout", 0.0)
-        if (
-            fault := "the model has attention dropout"
-            if has_dropout
-            else self_test(KERNELS[name], heads, device, dtype)
-        ):
+        if getattr(config, "attention_dropout", 0.0):
+            return "the model has attention dropout", math.inf
+        if fault := self_test(KERNELS[name], heads, device, dtype):
             return fault, math.inf
     try:
         return None, time_kernel(KERNELS[name], heads, lengths, device, dtype) if lengths else 0.0
     except RuntimeError as error:  # out of memory, or a length that it does not take
-        return _first_line(error), math.inf
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
+        return first_line(error), math.inf

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import time
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -12,14 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.model.capabilities import capabilities_of
+from trainer.model.kernels.trial import Operation, random_inputs, trial_tokens, try_fused
 from trainer.model.structure import blocks
-
-Operation = Callable[..., Tensor]
-
-
-def trial_tokens(width: int, device: torch.device) -> int:
-    """Return enough tokens for a trial on a GPU to time its kernels, and not their launches."""
-    return 2**26 // width if device.type == "cuda" else 256
 
 
 class Norm(nn.Module):
@@ -55,29 +48,6 @@ class GatedMlp(nn.Module):
         return self.down_proj(self.gated(gate.flatten(), up.flatten()).view_as(gate))  # flat: one shape to compile
 
 
-def _timed(operation: Operation, inputs: list[Tensor]) -> tuple[float, list[Tensor]]:
-    def once() -> list[Tensor]:
-        output = operation(*inputs)
-        return [output.detach(), *torch.autograd.grad(output, inputs, inputs[0].detach().to(output.dtype))]
-
-    results = once()
-    float(results[-1].sum())  # waits for the device
-    began = time.perf_counter()
-    for _ in range(10):
-        results = once()
-    float(results[-1].sum())
-    return time.perf_counter() - began, results
-
-
-def speed_up(plain: Operation, fused: Operation, inputs: list[Tensor]) -> float:
-    """How many times faster `fused` is, forward and backward. Raises if its results differ."""
-    (before, wanted), (after, got) = _timed(plain, inputs), _timed(fused, inputs)
-    for first, second in zip(wanted, got, strict=True):
-        if not (first.float() - second.float()).norm() < 0.02 * first.float().norm():
-            raise ValueError("its results differ")
-    return before / after
-
-
 def fuse(
     model: Any,
     device: torch.device,
@@ -86,7 +56,7 @@ def fuse(
     at_least: float = 1.1,
     backend: str = "inductor",
 ) -> list[str]:
-    """Returns a line on each kind of part. A part is replaced if that makes it `at_least` times faster.
+    """Replace each kind of part whose fused form is `at_least` times as fast, and return a line on each.
 
     `agreed` turns this rank's finding into that of all, since ZeRO-3 needs the same modules on each.
     """
@@ -101,26 +71,18 @@ def fuse(
     ]
     norms = [(*place, form) for place in places if (form := _norm_form(place[2])) is not None]
     mlps = [place for place in places if _is_gated_mlp(place[2])]
-    lines = []
+    lines: list[str] = []
+    width, tokens = config.hidden_size, trial_tokens(config.hidden_size, device)
 
-    def wins(part: str, plain: Operation, fused: Operation, count: int) -> bool:
-        tokens = trial_tokens(config.hidden_size, device)
-        shape = (tokens * config.hidden_size,) if count > 1 else (tokens, config.hidden_size)
-        inputs = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for _ in range(count)]
-        try:
-            gain = speed_up(plain, fused, inputs)
-        except Exception as error:  # no compiler, an old GPU, a wrong result: all mean "keep the model's own"
-            lines.append(
-                f"{part}: not fused ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]})"
-            )
-            return False
-        lines.append(f"{part}: {'fused' if gain >= at_least else 'not fused'} ({gain:.1f}× as fast)")
-        return gain >= at_least
+    def wins(part: str, fused: Operation, plain: Operation, **shapes: tuple[int, ...]) -> bool:
+        is_better, line = try_fused(part, fused, plain, random_inputs(device, dtype, **shapes), at_least)
+        lines.append(line)
+        return agreed(is_better)
 
     if norms:
         _, _, first, form = norms[0]
         sample = _with_weight(first, 1 + torch.rand(config.hidden_size, device=device, dtype=dtype))
-        if agreed(wins("Norms", sample, Norm(sample.weight, *form), 1)):
+        if wins("Norms", Norm(sample.weight, *form), sample, x=(tokens, width)):
             for parent, name, norm, form in norms:
                 setattr(parent, name, Norm(norm.weight, *form))
 
@@ -128,10 +90,10 @@ def fuse(
         activation = mlps[0][2].act_fn
 
         def gated(gate: Tensor, up: Tensor) -> Tensor:
-            return activation(gate) * up
+            return activation.forward(gate) * up  # a hook on the module would break the compiled graph
 
         compiled = torch.compile(gated, dynamic=True, backend=backend)
-        if agreed(wins("Activations", gated, compiled, 2)):
+        if wins("Activations", compiled, gated, gate=(tokens * width,), up=(tokens * width,)):
             for parent, name, mlp in mlps:
                 if type(mlp.act_fn) is type(activation):
                     setattr(parent, name, GatedMlp(mlp, compiled))
@@ -164,10 +126,10 @@ def _norm_form(module: Any) -> tuple[float, float] | None:
         return None
     weight = torch.linspace(0.5, 2, len(module.weight))
     x = epsilon**0.5 * torch.stack([weight.square(), weight.cos()])  # so small that epsilon counts
-    wanted = _with_weight(module, weight)(x)
+    expected = _with_weight(module, weight)(x)
     normed = F.rms_norm(x, weight.shape, eps=epsilon)
     return next(
-        ((epsilon, at) for at in (0.0, 1.0) if torch.allclose(normed * (weight + at), wanted, 1e-4, 1e-5)), None
+        ((epsilon, at) for at in (0.0, 1.0) if torch.allclose(normed * (weight + at), expected, 1e-4, 1e-5)), None
     )
 
 

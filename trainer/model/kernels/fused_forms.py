@@ -11,7 +11,7 @@ from trainer.model import experts
 from trainer.model.activations.dropout import Dropout
 from trainer.model.adapters.lora import Lora, fused_lora
 from trainer.model.attention.latent import expand_kv, latent_attentions, without_weights
-from trainer.model.kernels.fused import Operation, speed_up, trial_tokens
+from trainer.model.kernels.trial import Operation, random_inputs, trial_tokens, try_fused
 from trainer.model.structure import fused_experts
 
 _DROPOUT, _RANK, _COPIES, _EXPERTS = 0.1, 16, 4, 8
@@ -35,51 +35,44 @@ def use_fused_forms(
     width = model.get_input_embeddings().weight.shape[1]
     tokens = trial_tokens(width, device)
 
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
-
-    def is_right(part: str, plain: Operation, fused: Operation, inputs: list[Tensor], at_least: float = 0) -> bool:
-        try:
-            gain = speed_up(plain, fused, inputs)
-        except Exception as error:  # no compiler, an old GPU, a wrong result: all mean "take the plain form"
-            cause = str(error).strip().partition("\n")[0][:160]
-            lines.append(f"{part}: not fused ({type(error).__name__}: {cause})")
-            return False
-        lines.append(f"{part}: {'fused' if gain >= at_least else 'not fused'} ({gain:.1f}× as fast)")
-        return gain >= at_least
-
-    if layers := [module for module in model.modules() if isinstance(module, Lora) and module.fused]:
-        base = torch.nn.Linear(width, width, device=device, dtype=dtype).requires_grad_(False)
-        inputs = [random(tokens, width), random(_RANK, width), random(width, _RANK)]
+    def is_better(part: str, fused: Operation, plain: Operation, gain: float = 0, **shapes: tuple[int, ...]) -> bool:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            right = is_right("LoRA", partial(_lora, base, False), partial(_lora, base, True), inputs)
-        if not agreed(right):
+            better, line = try_fused(part, fused, plain, random_inputs(device, dtype, **shapes), gain)
+        lines.append(line)
+        return agreed(better)
+
+    layers = [module for module in model.modules() if isinstance(module, Lora) and module.fused]
+    if layers:
+        base = torch.nn.Linear(width, width, device=device, dtype=dtype).requires_grad_(False)
+        fused, plain = partial(_lora, base, True), partial(_lora, base, False)
+        if not is_better("LoRA", fused, plain, x=(tokens, width), A=(_RANK, width), B=(width, _RANK)):
             for layer in layers:
                 layer.fused = False
 
-    if modules := list(fused_experts(model).values()):
+    modules = list(fused_experts(model).values())
+    if modules:
         chosen = torch.rand(tokens, _EXPERTS, device=device).topk(_COPIES).indices
-        plain, fused = (partial(_route, routing(chosen)) for routing in (experts.PlainRouting, experts.Routing))
-        right = agreed(is_right("Expert routing", plain, fused, [random(tokens, width), random(tokens * _COPIES, 1)]))
+        fused, plain = partial(_route, experts.Routing(chosen)), partial(_route, experts.PlainRouting(chosen))
+        right = is_better("Expert routing", fused, plain, hidden=(tokens, width), weights=(tokens * _COPIES, 1))
         for module in modules:
             module.routing_class = experts.Routing if right else experts.PlainRouting
 
-    if modules := [module for module in modules if experts.has_plain_gate(module)]:
-        compiled = partial(_at_one_width, torch.compile(experts.weighted_activation, dynamic=True, backend=backend))
-        plain, fused = (partial(_activate, form, modules[0].act_fn) for form in (experts.weighted_activation, compiled))
-        inputs = [random(tokens, width), random(tokens, 2 * width), random(tokens)]
-        compiles = agreed(is_right("Expert activations", plain, fused, inputs, at_least))
+    modules = [module for module in modules if experts.has_plain_gate(module)]
+    if modules:
+        compiled = partial(_call_compiled, torch.compile(experts.weighted_activation, dynamic=True, backend=backend))
+        fused, plain = partial(compiled, modules[0].act_fn), partial(experts.weighted_activation, modules[0].act_fn)
+        compiles = is_better("Expert activations", fused, plain, at_least, rows=(tokens, 2 * width), weights=(tokens,))
         for module in modules:
             module.weighted_activation = compiled if compiles else experts.weighted_activation
 
-    if modules := latent_attentions(model):
+    modules = latent_attentions(model)
+    if modules:
         own = without_weights(modules[0])
-        plain, fused = (partial(_expand, form, own) for form in (type(modules[0]).expand_kv, expand_kv))
-        inputs = [random(1, 1, tokens, _COPIES * (own.qk_nope_head_dim + own.v_head_dim))]
-        inputs.append(random(1, 1, tokens, own.qk_rope_head_dim))
-        inputs.insert(0, random(1, _COPIES, tokens, own.qk_nope_head_dim + own.qk_rope_head_dim + own.v_head_dim))
-        for module in modules if agreed(is_right("Latent keys", plain, fused, inputs)) else []:
-            module.expand_kv = partial(expand_kv, module)
+        fused, plain = partial(_expand, expand_kv, own), partial(_expand, type(modules[0]).expand_kv, own)
+        latent = (1, 1, tokens, _COPIES * (own.qk_nope_head_dim + own.v_head_dim))
+        if is_better("Latent keys", fused, plain, latent=latent, rotary=(1, 1, tokens, own.qk_rope_head_dim)):
+            for module in modules:
+                module.expand_kv = partial(expand_kv, module)
     return lines
 
 
@@ -94,14 +87,11 @@ def _route(routing: experts.Routing, hidden: Tensor, weights: Tensor) -> Tensor:
     return routing.combine(routing.dispatch(hidden) * weights)
 
 
-def _expand(form: Any, attention: Any, onto: Tensor, latent: Tensor, rotary: Tensor) -> Tensor:
-    return onto + torch.cat(form(attention, latent, rotary), dim=-1)
+def _expand(form: Any, attention: Any, latent: Tensor, rotary: Tensor) -> Tensor:
+    return torch.cat(form(attention, latent, rotary), dim=-1)
 
 
-def _at_one_width(compiled: Operation, act_fn: Operation, gate_up: Tensor, weights: Tensor) -> Tensor:
+def _call_compiled(compiled: Operation, act_fn: torch.nn.Module, gate_up: Tensor, weights: Tensor) -> Tensor:
     torch._dynamo.mark_static(gate_up, 1)  # or the kernel divides each index by the width
-    return compiled(act_fn, gate_up, weights)
-
-
-def _activate(form: Operation, act_fn: Operation, onto: Tensor, gate_up: Tensor, weights: Tensor) -> Tensor:
-    return onto + form(act_fn, gate_up, weights)
+    # Given the module, it would break its graph at ZeRO-3's hooks, and be compiled again for each layer's.
+    return compiled(act_fn.forward, gate_up, weights)

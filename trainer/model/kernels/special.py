@@ -1,7 +1,8 @@
 """Choose the kernels of layers that ordinary attention kernels cannot serve, by a check against the plain form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,35 +15,10 @@ from trainer.model.attention.forest import Paths
 from trainer.model.attention.kernels import Kernel, Segments, sdpa
 from trainer.model.attention.modified import Modified, flex, tiled
 from trainer.model.attention.selection import Heads
+from trainer.model.kernels.trial import Operation, fault_of, random_inputs
 from trainer.model.recurrent import delta_rule
 
-Operation = Callable[..., Tensor]
-
-
-def _fault(operation: Operation, plain: Operation, inputs: dict[str, Tensor]) -> str | None:
-    """Say what is wrong with the output or a gradient of `operation`, against `plain` in fp32."""
-
-    def run(function: Operation, in_fp32: bool) -> list[Tensor]:
-        leaves = [(tensor.float() if in_fp32 else tensor).clone().requires_grad_() for tensor in inputs.values()]
-        output = function(*leaves)
-        upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
-        return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
-
-    with torch.enable_grad():
-        try:
-            results = run(operation, in_fp32=False)
-        except Exception as error:  # a missing package, an old GPU, a failed compilation: all mean "not this one"
-            return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
-        names = ["output", *(f"gradient of {name}" for name in inputs)]
-        for name, got, wanted in zip(names, results, run(plain, in_fp32=True), strict=True):
-            if not (difference := float((got.float() - wanted).norm() / wanted.norm())) < 0.03:
-                return f"its {name} differs from the plain form's by {difference:.1%}"
-    return None
-
-
-def _random(device: torch.device, dtype: torch.dtype, **shapes: Sequence[int]) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return {name: torch.randn(*shape, generator=generator).to(device, dtype) for name, shape in shapes.items()}
+_TOLERANCE = 0.03
 
 
 def modified_fault(
@@ -52,8 +28,8 @@ def modified_fault(
     segments = Segments([450, 37, 1, 170], [450, 467, 90, 170], device)
     queries, keys = sum(segments.query_lengths), sum(segments.key_lengths)
     shapes = {"query": (queries, heads.queries, heads.size), "key": (keys, heads.keys, heads.size)}
-    inputs = _random(device, dtype, **shapes, value=(keys, heads.keys, heads.value_size))
-    inputs |= _random(device, torch.float32, sinks=(heads.queries,)) if "sinks" in modifiers else {}
+    inputs = random_inputs(device, dtype, **shapes, value=(keys, heads.keys, heads.value_size))
+    inputs |= random_inputs(device, torch.float32, sinks=(heads.queries,)) if "sinks" in modifiers else {}
 
     def with_options(function: Kernel, window: int | None) -> Operation:
         def call(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -63,7 +39,9 @@ def modified_fault(
         return call
 
     windows = [None, 300] if heads.windowed else [None]
-    faults = (_fault(with_options(kernel, window), with_options(tiled, window), inputs) for window in windows)
+    faults = (
+        fault_of(with_options(kernel, window), with_options(tiled, window), inputs, _TOLERANCE) for window in windows
+    )
     return next(filter(None, faults), None)
 
 
@@ -76,11 +54,11 @@ def delta_rule_fault(kernel: Operation, config: Any, device: torch.device, dtype
     tokens, heads = len(forest.ids), config.linear_num_value_heads
     keys = (tokens, config.linear_num_key_heads, config.linear_key_head_dim)
     gates = (tokens, heads)
-    inputs = _random(
+    inputs = random_inputs(
         device, dtype, query=keys, key=keys, value=(*gates, config.linear_value_head_dim), g=gates, beta=gates
     )
     inputs |= {"g": -0.03 * inputs["g"].float().abs(), "beta": inputs["beta"].sigmoid()}  # a state lasts many tokens
-    return _fault(lambda *x: kernel(*x, paths), partial(delta_rule.plain, paths=paths), inputs)
+    return fault_of(lambda *x: kernel(*x, paths), partial(delta_rule.plain, paths=paths), inputs, _TOLERANCE)
 
 
 def choose_modified_kernel(
@@ -100,7 +78,7 @@ def choose_delta_rule(config: Any, device: torch.device, dtype: torch.dtype) -> 
         return delta_rule.plain if dtype == torch.float32 else delta_rule.recomputed, "Linear attention: plain"
     if (fault := delta_rule_fault(delta_rule.flash_linear, config, device, dtype)) is None:
         return delta_rule.flash_linear, "Linear attention: flash-linear-attention"
-    advice = "\n  Install recipe-trainer[linear-attention]." * fault.startswith("ModuleNotFoundError")
+    advice = "\n  Install recipe-trainer[linear-attention]." if find_spec("fla") is None else ""
     return (
         delta_rule.recomputed,
         f"Linear attention: plain, which is slow\n  not flash-linear-attention: {fault}{advice}",
