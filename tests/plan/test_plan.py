@@ -174,10 +174,7 @@ def test_bench_runs_offline_and_leaves_nothing_behind(words):
 
     assert found["tokens_per_step"] == (256 if words[0] == "llama3-orpo" else 128)
     assert found["tokens_per_second"] == pytest.approx(found["tokens_per_step"] / found["seconds_per_step"])
-    assert (
-        found["mfu"] == found["share_of_peak"] == pytest.approx(found["teraflops_per_rank"] / 2)
-        and found["peak_gib"] > 0
-    )
+    assert found["mfu"] == pytest.approx(found["teraflops_per_rank"] / 2) and found["peak_gib"] > 0
     assert not list(Path().glob("*/trainer-bench-*")) and not Path("runs").exists()
     if words[0] == "quickstart":  # SmolLM2's embeddings, one of its layers, and the last norm
         assert found["parameters"] == 49152 * 576 + (134_515_008 - 49152 * 576 - 576) // 30 + 576

@@ -12,7 +12,7 @@ from trainer.run.metrics import Line
 
 
 def peak_gib(world: World) -> float:
-    """On a GPU, of tensors; on a CPU, of the whole process, whose libraries take most of a gibibyte."""
+    """Return the peak of tensors on a GPU, or on a CPU of the process, whose libraries take most of a gibibyte."""
     if world.device.type == "cuda":
         return torch.cuda.max_memory_allocated(world.device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
@@ -22,8 +22,8 @@ def gpu_metrics(line: Line, job: Job, world: World) -> Line:
     """Return what a step's line gains on a GPU."""
     if not job.machine.gpus:
         return {}
+    metrics = {"tokens_per_second": line["tokens"] / line["seconds"], "peak_gib": peak_gib(world)}
     peak = peak_operations(job.machine.gpus[0]) if job.choices.dtype == "bf16" else None
-    mfu = line["operations"] / line["seconds"] / (peak * world.size) if peak else None
-    return {"tokens_per_second": line["tokens"] / line["seconds"], "peak_gib": peak_gib(world)} | (
-        {"mfu": mfu, "share_of_peak": mfu} if peak else {}
-    )
+    if peak:
+        metrics["mfu"] = line["operations"] / line["seconds"] / (peak * world.size)
+    return metrics

@@ -14,12 +14,11 @@ from trainer.plan import second_model
 from trainer.plan.machine import Machine
 from trainer.plan.optimizers import automatic_strategies, optimizer_of, state_bytes
 from trainer.plan.sizes import Sizes
-from trainer.plan.strategies import STRATEGIES, sharding_of
+from trainer.plan.strategies import sharding_of
 from trainer.recipe.schema import Recipe, Strategy
 
 NF4_BYTES = 0.516  # four bits, and a doubly quantized scale for each 64 values
 _QUANTIZED_BYTES = {"nf4": NF4_BYTES, "int8": 1.0}
-SHARDS_WEIGHTS = tuple(name for name, sharding in STRATEGIES.items() if sharding.weights)
 # Columns of the head at a time. On a CPU a tile should stay in cache, and on a GPU fill the device.
 VOCABULARY_TILE = {"cpu": 1024, "cuda": 32768}
 _SAMPLED_ROWS = {"cpu": 64, "cuda": 256}  # the most replies that are generated at a time

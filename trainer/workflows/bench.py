@@ -97,7 +97,7 @@ def figures(run: Path, peak_teraflops: float | None) -> dict[str, Any]:
         "tokens_per_second": speed,
         "tokens_per_second_per_rank": speed / start.world_size,
         "teraflops_per_rank": rate / 1e12,
-        **dict.fromkeys(("mfu", "share_of_peak"), rate / peak if peak else None),
+        "mfu": rate / peak if peak else None,
         "formula": FORMULA,
         "peak_gib": max(line.get("peak_gib", start.memory.measured_gib) for line in lines),
         "predicted_gib": start.memory.predicted_gib,
