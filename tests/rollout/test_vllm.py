@@ -51,16 +51,18 @@ def raising(error, on="/v1/completions"):
     ],
 )
 def test_what_vllm_refuses_or_ignores_is_refused_before_it_is_asked(server, sections, message):
-    server.trouble = raising(AssertionError, on=None)
+    asked = []
+    server.trouble = lambda path, body: asked.append(path)
     with pytest.raises(api.UnfitError, match=message):
         api.check(served_recipe(server.url, **sections))
+    assert asked == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({"updates_adapters": False}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        ({"updates_adapters": False}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 .* --api-server-count 1"),
         ({"processed": False}, "--logprobs-mode processed_logprobs"),
         ({"max_model_len": 8}, "--max-model-len"),
         ({"key": "made-up"}, "VLLM_API_KEY"),

@@ -108,7 +108,10 @@ class Server:
             async def ask(body: dict[str, Any]) -> _Completion:
                 response = await client.post(self.url + _COMPLETE, json=body)
                 if response.status_code == 404:
-                    raise RetryableError(f"{self.name} has lost the adapter, as when it is started again.")
+                    raise RetryableError(
+                        f"{self.name} has lost the adapter, as when it is started again. With --data-parallel-size "
+                        "it needs --api-server-count 1, since an adapter is loaded into one of its processes only."
+                    )
                 return self._parsed(response, _Completion)
 
             tasks = [asyncio.create_task(ask(body)) for body in bodies]

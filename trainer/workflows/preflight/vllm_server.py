@@ -69,7 +69,8 @@ def _ask(job: Job) -> None:
         raise RetryableError(f"{server.name} has no model yet.")
     if not server.loads_adapters():
         raise UnfitError(
-            f"{server.name} loads no adapters. Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora."
+            f"{server.name} loads no adapters. Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora, "
+            "and with --api-server-count 1 if it has --data-parallel-size."
         )
     prompt = max(int(store.lengths.max(initial=1)) for store in job.corpus().stores)
     needed = prompt + max(sampling.max_new_tokens, recipe.reply_limit or 0)
