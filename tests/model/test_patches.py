@@ -46,6 +46,13 @@ def test_deepspeed_still_builds_its_shared_memory_op_unasked():
     assert "__compatible_ops__" in source and "environ" not in source
 
 
+def test_deepspeed_still_clones_the_world_group_without_a_timeout():
+    from deepspeed.utils import groups
+
+    source = inspect.getsource(groups._clone_world_group)
+    assert "if _WORLD_GROUP is None:" in source and "timeout" not in source
+
+
 def test_zero2_still_fills_its_bucket_as_gradients_arrive():
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 

@@ -7,9 +7,13 @@ from pathlib import Path
 import pytest
 
 from tests.support import faults
+from tests.support.learners import resized
 from tests.support.processes import start_ranks, trainer
-from tests.support.runs import assert_same_adapter, checkpoints, manifest, steps
+from tests.support.runs import assert_same_adapter, checkpoints, manifest, steps, tiny_recipe
 from trainer.batching.schedule import Schedule
+from trainer.engine.rank import explain
+
+SLOW = {"FAULT_RANK": "1", "FAULT_SECONDS": "5"}
 
 
 @pytest.mark.parametrize(
@@ -59,6 +63,29 @@ def test_when_a_rank_hangs_the_other_ends_with_the_retryable_code(unbroken):
 
     assert result.code == 200 and "same command resumes" in result.err and "Traceback" not in result.err
     assert checkpoints() == ["step-2"]
+
+
+def test_a_micro_batch_that_outlasts_the_timeout_is_no_hang_for_the_rank_that_waits():
+    model = resized("llama", "model", num_hidden_layers=6)
+    recipe = tiny_recipe(model={"name": model}, training={"max_steps": 1}, execution={"timeout_seconds": 4})
+    trainer("train", recipe, "data.eval=null", ranks=2, target=faults.slow, env=SLOW).ok()
+
+    assert steps()[0]["seconds"] > 3 * 4  # each of the forward pass, the computation and the backward pass
+
+
+@pytest.mark.slow
+def test_a_rank_that_loops_for_ever_still_ends_the_run():
+    recipe = tiny_recipe(training={"max_steps": 1}, execution={"timeout_seconds": 3})
+    result = trainer("train", recipe, ranks=2, target=faults.slow, env=SLOW | {"FAULT_SECONDS": "1e6"})
+
+    assert result.code == 200 and "no progress" in result.err
+
+
+def test_infinibands_lack_of_locked_memory_is_not_called_a_full_gpu():
+    text = "NCCL error\nLast error:\nCall to ibv_reg_mr_iova2 failed with error Cannot allocate memory"
+    outcome = explain(RuntimeError(text), job=None)
+
+    assert outcome.code == 1 and "ulimit -l" in outcome.message and "micro_batch_tokens" not in outcome.message
 
 
 def test_when_a_rank_dies_the_other_ends_at_once_with_the_retryable_code(unbroken):

@@ -11,6 +11,7 @@ from tests.support.processes import command_line
 from trainer.engine import loop
 from trainer.engine.checkpoint import final, state
 from trainer.export import saving
+from trainer.model.structure import blocks
 from trainer.plan import machine
 
 
@@ -43,6 +44,33 @@ def signalled(*words):
 
 def hanging(*words):
     _in_step(lambda *_: time.sleep(3600))
+    command_line(*words)
+
+
+def slow(*words):
+    """Rank FAULT_RANK takes a second for each layer of a micro-batch, forwards and backwards, and computes between."""
+    take_step = loop.Loop.take_step
+
+    def compute(loss):
+        end = time.monotonic() + float(os.environ["FAULT_SECONDS"])
+        while time.monotonic() < end:
+            pass
+        return loss
+
+    def wait(_, inputs):
+        time.sleep(1)
+        if inputs[0].requires_grad:
+            inputs[0].register_hook(lambda _: time.sleep(1))
+
+    def slowly(self, work):
+        if _here():
+            backward = self.strategy.backward
+            self.strategy.backward = lambda loss: backward(compute(loss))
+            for block in blocks(self.learner.model):
+                block.register_forward_pre_hook(wait)
+        return take_step(self, work)
+
+    loop.Loop.take_step = slowly
     command_line(*words)
 
 

@@ -5,10 +5,12 @@ import os
 import weakref
 from pathlib import Path
 
+import torch
 from torch.distributed.utils import _to_kwargs
 
 from tests.support.processes import command_line
-from trainer.engine import executor, learner
+from trainer.engine import executor, learner, loop
+from trainer.model.kernels.fused_forms import use_fused_forms
 from trainer.model.structure import blocks
 
 # A miniature's weights lie below ZeRO-3's usual thresholds, and would never be released.
@@ -19,6 +21,16 @@ RELEASING = {
         "stage3_max_live_parameters": 1,
         "stage3_max_reuse_distance": 0,
         "stage3_prefetch_bucket_size": 0,
+    }
+}
+# As on a real model: weights are released, and the next ones are on their way while a layer computes.
+PREFETCHING = {
+    "zero_optimization": {
+        "stage": 3,
+        "stage3_param_persistence_threshold": 500,
+        "stage3_max_live_parameters": 120000,
+        "stage3_max_reuse_distance": 60000,
+        "stage3_prefetch_bucket_size": 20000,
     }
 }
 
@@ -71,4 +83,44 @@ def rebuilding_inputs(*words):
         return forward(self, *_to_kwargs(inputs, {}, self.device, False)[0][0])
 
     learner.Learner.forward = rebuilt
+    command_line(*words)
+
+
+def counting_compilations(*words):
+    """Fuses as on a GPU. Writes to compiled.json how many graphs were made, broken, and run after the rehearsal."""
+    hold, train, counts = learner.hold_activations, loop.Loop.train, {"graphs": 0, "runs": 0}
+
+    def backend(graph, _):
+        def run(*inputs):
+            counts["runs"] += 1
+            return graph(*inputs)
+
+        counts["graphs"] += 1
+        return run
+
+    def fusing(model, choices):
+        use_fused_forms(model, torch.device("cpu"), torch.float32, backend=backend, at_least=0)
+        hold(model, choices)
+
+    def counted(self):
+        counts["runs"] = 0
+        message = train(self)
+        breaks = sum(torch._dynamo.utils.counters["graph_break"].values())
+        Path("compiled.json").write_text(json.dumps(counts | {"breaks": breaks}))
+        return message
+
+    learner.hold_activations, loop.Loop.train = fusing, counted
+    command_line(*words)
+
+
+def noting_the_timeout(*words):
+    """Writes the timeout of the group on which ZeRO gathers, in seconds, to a file of that name."""
+    train = loop.Loop.train
+
+    def noted(self):
+        group = self.strategy.module.optimizer.dp_process_group._get_backend(torch.device("cpu"))
+        Path("timeout").write_text(str(group.options._timeout.total_seconds()))
+        return train(self)
+
+    loop.Loop.train = noted
     command_line(*words)

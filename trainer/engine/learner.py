@@ -16,6 +16,7 @@ from trainer.engine.activations import hold_activations
 from trainer.engine.checkpoint.start_from import load_start
 from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
+from trainer.engine.liveness import report_layers
 from trainer.export.saving import OBJECTIVE_PREFIX
 from trainer.launch.control import RunControl
 from trainer.model import adapters
@@ -136,6 +137,9 @@ def build_learner(job: Job, world: World, control: RunControl) -> Learner:
     objective.join_run(control)
     if job.teacher or recipe.copies_reference or objective.needs_base_copy:
         scorer.set_frozen(_frozen_scorer(job.teacher or job.source, job, world, lengths, timed))
+    if world.size > 1:  # a single rank has no limit
+        for each in filter(None, (scorer, scorer.frozen)):
+            report_layers(each.model, control.watch.progress)
     if not sharded:
         objective.to(world.device)
     learner = Learner(scorer, objective, dtype, world.device)

@@ -7,7 +7,7 @@ import traceback
 from trainer import errors
 from trainer.console import is_first_rank
 from trainer.engine.job import Job
-from trainer.launch.faults import hardware_fault, nccl_lines
+from trainer.launch.faults import hardware_fault, locked_memory_fault, nccl_lines
 from trainer.launch.outcome import Outcome
 from trainer.launch.watch import Watch
 from trainer.plan.strategies import sharding_of
@@ -42,6 +42,8 @@ def explain(error: BaseException, job: Job) -> Outcome:
     first_line = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
     if message := hardware_fault(error):
         return Outcome(code=errors.RETRYABLE, message=message)
+    if message := locked_memory_fault(error):
+        return Outcome(code=errors.FAILED, message=message)
     if files.is_unwritable(error):
         message = disk_message(error, job.run) if files.is_full(error) else files.unwritable_message(error)
         return Outcome(code=errors.FAILED, message=message)

@@ -10,6 +10,7 @@ _HARDWARE = re.compile(
     r"|fallen off the bus|GPU is lost|\bXid\b",
     re.IGNORECASE,
 )
+_LOCKED_MEMORY = re.compile(r"ibv_\w+ failed with error Cannot allocate memory")
 _NCCL = re.compile(r"^nccl[A-Z]\w+:.*|(?<=Last error:\n).+", re.MULTILINE)
 
 
@@ -21,6 +22,18 @@ def hardware_fault(error: BaseException) -> str | None:
     return (
         f"{FAILED_GPU} {node_name()} has failed: {line.strip()[:300]}\n"
         "The checkpoints are whole. Take that node out of service; on another, the same command resumes."
+    )
+
+
+def locked_memory_fault(error: BaseException) -> str | None:
+    """Return the message for InfiniBand's failure to pin host memory, whose words are those of a full GPU."""
+    found = _LOCKED_MEMORY.search(str(error))
+    if found is None:
+        return None
+    return (
+        f"NCCL cannot lock memory for InfiniBand on node {node_name()} ({found[0]}). The GPU is not full: the limit "
+        "on locked memory is too low.\nLift it with `ulimit -l unlimited`, Docker's `--ulimit memlock=-1` or a pod's "
+        "IPC_LOCK capability, and the same command resumes."
     )
 
 

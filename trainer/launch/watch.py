@@ -15,9 +15,17 @@ from trainer.console import complain, log
 from trainer.launch.outcome import Mailbox, Outcome, is_running
 from trainer.launch.supervisor import STOP_SIGNALS, SUPERVISOR, heeded_signals
 
+_TICK_SECONDS = 0.1
+_FROZEN_SECONDS = 5  # between two ticks
+_BUSY_SECONDS = 0.001  # of the main thread's CPU time in a tick; one that waits uses none
+BUSY_LIMITS = 10  # a rank that only keeps its CPU busy is given this many times the limit, since it may loop for ever
+
 
 class Watch:
-    """Until `defer_signals`, a signal ends the process at once: there is nothing to save yet."""
+    """Ends the process on a signal, with its supervisor, or when no rank has made progress for too long.
+
+    Until `defer_signals`, a signal ends the process at once: there is nothing to save yet.
+    """
 
     def __init__(self, last: Callable[[], None] = lambda: None) -> None:
         self.mailbox, self._last = Mailbox.of_this_rank(), last
@@ -27,7 +35,10 @@ class Watch:
         self._rank = os.environ.get("RANK", "0")
         self._deferring, self._exiting = False, threading.RLock()
         self._limit: float | None = None
-        self._doing, self._progress_at = "", time.monotonic()
+        self._doing = ""
+        self._progress_at = self._own_progress_at = time.monotonic()
+        self.signs_of_life = 0  # counts this rank's own, for the other ranks to see
+        self.computes_on_cpu = False  # on a GPU a busy thread shows nothing, since it spins while it waits
 
     def start(self) -> "Watch":
         for number in heeded_signals():
@@ -61,7 +72,7 @@ class Watch:
 
     @contextmanager
     def expecting_progress(self, doing: str, within: float | None) -> Iterator[None]:
-        """Inside, the process ends with the retryable code unless `progress` is called every `within` seconds."""
+        """Inside, the process ends with the retryable code if no rank makes progress for `within` seconds."""
         outer = self._doing, self._limit
         self.progress()
         self._doing, self._limit = doing, within
@@ -73,6 +84,12 @@ class Watch:
             self._doing, self._limit = outer
 
     def progress(self) -> None:
+        """Note that this rank has finished a piece of work."""
+        self._progress_at = self._own_progress_at = time.monotonic()
+        self.signs_of_life += 1
+
+    def others_progressed(self) -> None:
+        """Note that another rank is at work, so that this one is right to wait for it."""
         self._progress_at = time.monotonic()
 
     def _start_thread(self) -> None:
@@ -83,21 +100,28 @@ class Watch:
     def _keep_watch(self) -> None:
         supervisor = self.mailbox.pids().get(SUPERVISOR, 0) if self.mailbox else None
         while True:
-            before = time.monotonic()
-            time.sleep(0.1)
+            before, computed = time.monotonic(), _main_thread_seconds()
+            time.sleep(_TICK_SECONDS)
             if supervisor is not None and not (supervisor and is_running(supervisor)):
                 os._exit(0)  # the run's lock went with it; 0 keeps the launcher quiet
-            if time.monotonic() - before > 5:  # this process itself was frozen, as on a laptop that slept
+            if time.monotonic() - before > _FROZEN_SECONDS:  # this process itself was frozen, as on a laptop that slept
                 self.progress()
-            if (limit := self._limit) is not None and time.monotonic() - self._progress_at > limit:
+            limit = self._limit
+            if limit is None:
+                continue
+            is_busy = self.computes_on_cpu and _main_thread_seconds() - computed > _BUSY_SECONDS
+            if is_busy and time.monotonic() - self._own_progress_at < BUSY_LIMITS * limit:
+                self._progress_at = time.monotonic()
+                self.signs_of_life += 1
+            if time.monotonic() - self._progress_at > limit:
                 message = (
-                    f"Rank {self._rank} made no progress in {limit:g} s of {self._doing}: a rank hangs or is lost.\n"
-                    "The same command resumes. If the work does take this long, raise execution.timeout_seconds."
+                    f"Rank {self._rank} saw no progress on any rank in {limit:g} s of {self._doing}: one hangs or is "
+                    "lost.\nThe same command resumes. If the work does take this long, raise execution.timeout_seconds."
                 )
                 self.exit(Outcome(code=errors.RETRYABLE, message=message))
 
     def exit(self, outcome: Outcome) -> NoReturn:
-        """Without the interpreter's clean-up, which can block on a broken process group or a tracker's thread."""
+        """Record the outcome and exit, without the interpreter's clean-up, which can block on a broken group."""
         self._exiting.acquire()
         self._deferring, code = True, outcome.code
         try:
@@ -117,3 +141,10 @@ class Watch:
                 sys.stdout.flush()
                 self._last()
             os._exit(code)
+
+
+def _main_thread_seconds() -> float:
+    """Return the main thread's CPU time, or the process's on macOS, which has no clock for another thread."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return time.process_time()
+    return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))

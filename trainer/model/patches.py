@@ -8,6 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -76,6 +77,17 @@ def skip_deepspeed_shared_memory_op() -> None:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def clone_world_group(timeout: timedelta | None) -> None:
+    """Make DeepSpeed's copy of the world group, on which ZeRO-1 and 2 gather. It would make one without a timeout.
+
+    NCCL's default is ten minutes, which the other ranks may well wait while the first one writes a checkpoint.
+    """
+    import torch.distributed as dist
+    from deepspeed.utils import groups
+
+    groups._WORLD_GROUP = dist.new_group(timeout=timeout)
 
 
 def reduce_gradients_in_order(optimizer: Any, order: list[Any]) -> None:

@@ -22,7 +22,7 @@ from trainer.launch.watch import Watch
 POLL_SECONDS = 1
 SILENT_SECONDS = 120  # the store answers from a thread of its own, however busy the first rank is
 GRACE_SECONDS = 20  # for a rank that is already on its way out, as after a preemption
-_REPLACED = "replaced"
+_REPLACED, _PROGRESS = "replaced", "progress"
 
 
 @contextmanager
@@ -49,14 +49,36 @@ def meet(prefix: str, timeout: timedelta, watch: Watch) -> Iterator[tuple[Any, i
     left = threading.Event()
     if is_ours and size > 1:
         threading.Thread(target=_keep_watch, args=(prefix, watch, left), daemon=True).start()
+    if size > 1:
+        threading.Thread(target=_share_progress, args=(prefix, watch, left), daemon=True).start()
     try:
         yield store, rank, size
     finally:
         left.set()
 
 
+def _connect(prefix: str) -> Any:
+    """Open another connection to the store, since a rank's waits block the one that it has."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    client = dist.TCPStore(address, port, timeout=timedelta(seconds=SILENT_SECONDS), wait_for_workers=False)
+    return dist.PrefixStore(prefix, client)
+
+
+def _share_progress(prefix: str, watch: Watch, left: threading.Event) -> None:
+    """Tell the other ranks of this one's progress, and the watch of theirs, through one counter in the store."""
+    with suppress(dist.DistError):  # with the store gone, each rank goes by its own progress
+        store, reported, seen = _connect(prefix), 0, 0
+        while not left.wait(POLL_SECONDS / 2):
+            signs = watch.signs_of_life
+            own = int(signs != reported)
+            total = store.add(_PROGRESS, own)
+            if total - own != seen:
+                watch.others_progressed()
+            reported, seen = signs, total
+
+
 class _Line:
-    """A connection of its own to the store, since a rank's waits block the one that it has."""
+    """Asks the store whether a rank was replaced."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -74,9 +96,7 @@ class _Line:
     def _ask(self, answers: list[str]) -> None:
         with suppress(dist.DistError):
             if self._store is None:
-                address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-                client = dist.TCPStore(address, port, timeout=timedelta(seconds=SILENT_SECONDS), wait_for_workers=False)
-                self._store = dist.PrefixStore(self._prefix, client)
+                self._store = _connect(self._prefix)
             answers.append(self._store.get(_REPLACED).decode() if self._store.check([_REPLACED]) else "")
 
 

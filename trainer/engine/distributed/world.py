@@ -28,11 +28,13 @@ class World:
     device: torch.device
     store: Any = None
     host_group: Any = None  # gloo, so that agreeing on a number never waits for a GPU
+    timeout: timedelta | None = None  # of every process group
 
     @classmethod
     @contextmanager
     def join(cls, job: Job, watch: Watch) -> Iterator["World"]:
         device = _device(job)
+        watch.computes_on_cpu = device.type == "cpu"
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = job.choices.dtype != "fp32"
         # On a CPU this costs nothing, and without it threads add into an index in any order.
         torch.use_deterministic_algorithms(job.recipe.execution.deterministic or device.type == "cpu")
@@ -57,7 +59,7 @@ class World:
                     device_id=device if on_gpu else None,
                 )
                 host_group = dist.new_group(backend="gloo", timeout=timeout)
-            yield cls(rank, size, device, store, host_group)
+            yield cls(rank, size, device, store, host_group, timeout)
 
     @property
     def is_main(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from deepspeed import utils as zero_utils
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from trainer.engine.distributed.world import World
@@ -21,7 +22,12 @@ from trainer.errors import UnfitError
 from trainer.model.activations.tiling import is_tiled
 from trainer.model.adapters.lora import Lora
 from trainer.model.frozen import keep_nothing_in_frozen_layers
-from trainer.model.patches import gathered_as_one, reduce_gradients_in_order, skip_deepspeed_shared_memory_op
+from trainer.model.patches import (
+    clone_world_group,
+    gathered_as_one,
+    reduce_gradients_in_order,
+    skip_deepspeed_shared_memory_op,
+)
 from trainer.model.structure import blocks
 
 
@@ -45,6 +51,7 @@ class Zero(Strategy):
             job.choices.strategy, job.zero_config, self.training.max_grad_norm, job.machine.gpu_memory
         )
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        clone_world_group(world.timeout)
         try:
             deepspeed.DeepSpeedConfig(config)
         except (ValueError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
@@ -62,9 +69,10 @@ class Zero(Strategy):
                 self.optimizer.state[flat] = {"step": torch.zeros((), device=flat.device)} | moments
         if self._stage == 2:
             reduce_gradients_in_order(self.module.optimizer, _in_backward_order(learner))
-        offloads = self._stage == 3 and (self.module.zero_offload_optimizer() or self.module.zero_offload_param())
-        offloads = offloads and getattr(offloads, "device", "none") != "none"
-        self.name = f"zero{int(self.module.zero_optimization_stage())}" + "_offload" * bool(offloads)
+        self.name = f"zero{int(self.module.zero_optimization_stage())}"
+        offload = self.module.zero_offload_optimizer() or self.module.zero_offload_param()
+        if self._stage == 3 and getattr(offload, "device", "none") != "none":
+            self.name += "_offload"
 
     def _shard(self, config: dict[str, object]) -> None:
         learner = self.learner
@@ -100,6 +108,8 @@ class Zero(Strategy):
         return math.nan if self.module.optimizer.overflow else float(self.module.get_global_grad_norm())
 
     def value(self, parameter: nn.Parameter) -> Tensor:
+        if self._stage == 3 and parameter.ds_status == ZeroParamStatus.INFLIGHT:  # type: ignore[attr-defined]
+            self.module.empty_partition_cache()  # a pass without a backward one leaves what it has prefetched
         with deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
             return parameter.detach().clone()
 
