@@ -1,28 +1,17 @@
-# zen-coder-flash on two 8×H200 nodes of Nebius, joined by InfiniBand. The namespace must allow privileged pods.
+# zen-coder-flash on two 8×H200 nodes of Nebius, joined by InfiniBand.
+# The namespace must allow privileged pods. RDMA pins memory, which takes IPC_LOCK, which only root is
+# given. DAC_OVERRIDE lets root write where the image's own user has: in a run, a cache or copied data.
+#
+# Once for the namespace: the claim that keeps the run, and a secret, since the recipe's data is private.
+#   kubectl apply -f k8s/claims/zen-coder-flash-infiniband.yaml
+#   kubectl create secret generic trainer-secrets --from-literal=HF_TOKEN=... --from-literal=WANDB_API_KEY=...
+# WANDB_API_KEY is optional. `kubectl delete -f` on this file keeps the run, and applying it again resumes.
 #
 # The image is the latest that `make build` has left on the node. To name your registry, and the image by its content:
 #   make push REGISTRY=registry.example.com/team
 #   sed "s|: recipe-trainer:0.2.0$|: $(make -s image-name REGISTRY=registry.example.com/team)|" k8s/pytorchjob-infiniband.yaml | kubectl apply -f -
-# The recipe's data is private, so the namespace needs a secret. WANDB_API_KEY is optional.
-#   kubectl create secret generic trainer-secrets --from-literal=HF_TOKEN=... --from-literal=WANDB_API_KEY=...
-# `kubectl delete -f` on this file deletes the claim, and the run on it. `trainer k8s delete` keeps both.
 #
 # Written by `make manifests`, from: trainer k8s render zen-coder-flash --name zen-coder-flash-infiniband --nodes 2 --pool nebius --infiniband
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: zen-coder-flash-infiniband
-  labels:
-    app.kubernetes.io/instance: zen-coder-flash-infiniband
-    app.kubernetes.io/managed-by: recipe-trainer
-spec:
-  accessModes:
-  - ReadWriteMany
-  resources:
-    requests:
-      storage: "500Gi"
-  storageClassName: csi-mounted-fs-path-sc
----
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
@@ -32,8 +21,9 @@ metadata:
     app.kubernetes.io/managed-by: recipe-trainer
   annotations:
     recipe-trainer/run: runs/zen-coder-flash
+    recipe-trainer/pool: nebius
 spec:
-  nprocPerNode: "8"
+  nprocPerNode: '8'
   runPolicy:
     cleanPodPolicy: Running
   pytorchReplicaSpecs:
@@ -69,7 +59,7 @@ spec:
             - name: TRAINER_SECRET_NAME
               value: trainer-secrets
             - name: TRAINER_GPUS
-              value: "8"
+              value: '8'
             - name: NCCL_NET
               value: IB
             - name: NCCL_IB_HCA
@@ -86,22 +76,34 @@ spec:
                   name: trainer-secrets
                   key: HF_TOKEN
                   optional: true
+            - name: HF_ENDPOINT
+              valueFrom:
+                secretKeyRef:
+                  name: trainer-secrets
+                  key: HF_ENDPOINT
+                  optional: true
             - name: WANDB_API_KEY
               valueFrom:
                 secretKeyRef:
                   name: trainer-secrets
                   key: WANDB_API_KEY
                   optional: true
+            - name: WANDB_BASE_URL
+              valueFrom:
+                secretKeyRef:
+                  name: trainer-secrets
+                  key: WANDB_BASE_URL
+                  optional: true
             resources:
               requests:
-                cpu: "108"
-                memory: "1100Gi"
-                nvidia.com/gpu: "8"
-                rdma/shared_device: "1"
+                cpu: '108'
+                memory: 1100Gi
+                nvidia.com/gpu: '8'
+                rdma/shared_device: '1'
               limits:
-                memory: "1100Gi"
-                nvidia.com/gpu: "8"
-                rdma/shared_device: "1"
+                memory: 1100Gi
+                nvidia.com/gpu: '8'
+                rdma/shared_device: '1'
             volumeMounts:
             - name: workspace
               mountPath: /workspace
@@ -123,7 +125,7 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
-              sizeLimit: "64Gi"
+              sizeLimit: 64Gi
           affinity:
             nodeAffinity:
               requiredDuringSchedulingIgnoredDuringExecution:
@@ -178,7 +180,7 @@ spec:
             - name: TRAINER_SECRET_NAME
               value: trainer-secrets
             - name: TRAINER_GPUS
-              value: "8"
+              value: '8'
             - name: NCCL_NET
               value: IB
             - name: NCCL_IB_HCA
@@ -195,22 +197,34 @@ spec:
                   name: trainer-secrets
                   key: HF_TOKEN
                   optional: true
+            - name: HF_ENDPOINT
+              valueFrom:
+                secretKeyRef:
+                  name: trainer-secrets
+                  key: HF_ENDPOINT
+                  optional: true
             - name: WANDB_API_KEY
               valueFrom:
                 secretKeyRef:
                   name: trainer-secrets
                   key: WANDB_API_KEY
                   optional: true
+            - name: WANDB_BASE_URL
+              valueFrom:
+                secretKeyRef:
+                  name: trainer-secrets
+                  key: WANDB_BASE_URL
+                  optional: true
             resources:
               requests:
-                cpu: "108"
-                memory: "1100Gi"
-                nvidia.com/gpu: "8"
-                rdma/shared_device: "1"
+                cpu: '108'
+                memory: 1100Gi
+                nvidia.com/gpu: '8'
+                rdma/shared_device: '1'
               limits:
-                memory: "1100Gi"
-                nvidia.com/gpu: "8"
-                rdma/shared_device: "1"
+                memory: 1100Gi
+                nvidia.com/gpu: '8'
+                rdma/shared_device: '1'
             volumeMounts:
             - name: workspace
               mountPath: /workspace
@@ -232,7 +246,7 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
-              sizeLimit: "64Gi"
+              sizeLimit: 64Gi
           affinity:
             nodeAffinity:
               requiredDuringSchedulingIgnoredDuringExecution:

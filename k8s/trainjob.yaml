@@ -1,27 +1,15 @@
 # zen-coder-flash on one 8×H200 node, under Kubeflow Trainer v2.
 #
+# Once for the namespace: the claim that keeps the run, and a secret, since the recipe's data is private.
+#   kubectl apply -f k8s/claims/zen-coder-flash-trainjob.yaml
+#   kubectl create secret generic trainer-secrets --from-literal=HF_TOKEN=... --from-literal=WANDB_API_KEY=...
+# WANDB_API_KEY is optional. `kubectl delete -f` on this file keeps the run, and applying it again resumes.
+#
 # The image is the latest that `make build` has left on the node. To name your registry, and the image by its content:
 #   make push REGISTRY=registry.example.com/team
 #   sed "s|: recipe-trainer:0.2.0$|: $(make -s image-name REGISTRY=registry.example.com/team)|" k8s/trainjob.yaml | kubectl apply -f -
-# The recipe's data is private, so the namespace needs a secret. WANDB_API_KEY is optional.
-#   kubectl create secret generic trainer-secrets --from-literal=HF_TOKEN=... --from-literal=WANDB_API_KEY=...
-# `kubectl delete -f` on this file deletes the claim, and the run on it. `trainer k8s delete` keeps both.
 #
 # Written by `make manifests`, from: trainer k8s render zen-coder-flash --name zen-coder-flash-trainjob --kind trainjob
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: zen-coder-flash-trainjob
-  labels:
-    app.kubernetes.io/instance: zen-coder-flash-trainjob
-    app.kubernetes.io/managed-by: recipe-trainer
-spec:
-  accessModes:
-  - ReadWriteOnce
-  resources:
-    requests:
-      storage: "500Gi"
----
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:
@@ -56,7 +44,6 @@ spec:
               rules:
               - action: FailJob
                 onExitCodes:
-                  containerName: node
                   operator: In
                   values:
                   - 1
@@ -84,7 +71,7 @@ spec:
                   - name: TRAINER_SECRET_NAME
                     value: trainer-secrets
                   - name: TRAINER_GPUS
-                    value: "8"
+                    value: '8'
                   - name: TRAINER_NODE
                     valueFrom:
                       fieldRef:
@@ -95,20 +82,32 @@ spec:
                         name: trainer-secrets
                         key: HF_TOKEN
                         optional: true
+                  - name: HF_ENDPOINT
+                    valueFrom:
+                      secretKeyRef:
+                        name: trainer-secrets
+                        key: HF_ENDPOINT
+                        optional: true
                   - name: WANDB_API_KEY
                     valueFrom:
                       secretKeyRef:
                         name: trainer-secrets
                         key: WANDB_API_KEY
                         optional: true
+                  - name: WANDB_BASE_URL
+                    valueFrom:
+                      secretKeyRef:
+                        name: trainer-secrets
+                        key: WANDB_BASE_URL
+                        optional: true
                   resources:
                     requests:
-                      cpu: "64"
-                      memory: "800Gi"
-                      nvidia.com/gpu: "8"
+                      cpu: '64'
+                      memory: 800Gi
+                      nvidia.com/gpu: '8'
                     limits:
-                      memory: "800Gi"
-                      nvidia.com/gpu: "8"
+                      memory: 800Gi
+                      nvidia.com/gpu: '8'
                   volumeMounts:
                   - name: workspace
                     mountPath: /workspace
@@ -127,7 +126,7 @@ spec:
                 - name: shm
                   emptyDir:
                     medium: Memory
-                    sizeLimit: "64Gi"
+                    sizeLimit: 64Gi
                 affinity:
                   nodeAffinity:
                     requiredDuringSchedulingIgnoredDuringExecution:
@@ -174,6 +173,7 @@ metadata:
     app.kubernetes.io/managed-by: recipe-trainer
   annotations:
     recipe-trainer/run: runs/zen-coder-flash
+    recipe-trainer/pool: plain
 spec:
   runtimeRef:
     kind: TrainingRuntime

@@ -1,28 +1,15 @@
 # zen-coder-flash on one 8×H200 node of EKS.
 #
+# Once for the namespace: the claim that keeps the run, and a secret, since the recipe's data is private.
+#   kubectl apply -f k8s/pools/claims/eks.yaml
+#   kubectl create secret generic trainer-secrets --from-literal=HF_TOKEN=... --from-literal=WANDB_API_KEY=...
+# WANDB_API_KEY is optional. `kubectl delete -f` on this file keeps the run, and applying it again resumes.
+#
 # The image is the latest that `make build` has left on the node. To name your registry, and the image by its content:
 #   make push REGISTRY=registry.example.com/team
 #   sed "s|: recipe-trainer:0.2.0$|: $(make -s image-name REGISTRY=registry.example.com/team)|" k8s/pools/eks.yaml | kubectl apply -f -
-# The recipe's data is private, so the namespace needs a secret. WANDB_API_KEY is optional.
-#   kubectl create secret generic trainer-secrets --from-literal=HF_TOKEN=... --from-literal=WANDB_API_KEY=...
-# `kubectl delete -f` on this file deletes the claim, and the run on it. `trainer k8s delete` keeps both.
 #
 # Written by `make manifests`, from: trainer k8s render zen-coder-flash --pool eks
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: zen-coder-flash
-  labels:
-    app.kubernetes.io/instance: zen-coder-flash
-    app.kubernetes.io/managed-by: recipe-trainer
-spec:
-  accessModes:
-  - ReadWriteOnce
-  resources:
-    requests:
-      storage: "500Gi"
-  storageClassName: gp3
----
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
@@ -32,8 +19,9 @@ metadata:
     app.kubernetes.io/managed-by: recipe-trainer
   annotations:
     recipe-trainer/run: runs/zen-coder-flash
+    recipe-trainer/pool: eks
 spec:
-  nprocPerNode: "8"
+  nprocPerNode: '8'
   runPolicy:
     cleanPodPolicy: Running
   pytorchReplicaSpecs:
@@ -69,7 +57,7 @@ spec:
             - name: TRAINER_SECRET_NAME
               value: trainer-secrets
             - name: TRAINER_GPUS
-              value: "8"
+              value: '8'
             - name: TRAINER_NODE
               valueFrom:
                 fieldRef:
@@ -80,20 +68,32 @@ spec:
                   name: trainer-secrets
                   key: HF_TOKEN
                   optional: true
+            - name: HF_ENDPOINT
+              valueFrom:
+                secretKeyRef:
+                  name: trainer-secrets
+                  key: HF_ENDPOINT
+                  optional: true
             - name: WANDB_API_KEY
               valueFrom:
                 secretKeyRef:
                   name: trainer-secrets
                   key: WANDB_API_KEY
                   optional: true
+            - name: WANDB_BASE_URL
+              valueFrom:
+                secretKeyRef:
+                  name: trainer-secrets
+                  key: WANDB_BASE_URL
+                  optional: true
             resources:
               requests:
-                cpu: "160"
-                memory: "1600Gi"
-                nvidia.com/gpu: "8"
+                cpu: '160'
+                memory: 1600Gi
+                nvidia.com/gpu: '8'
               limits:
-                memory: "1600Gi"
-                nvidia.com/gpu: "8"
+                memory: 1600Gi
+                nvidia.com/gpu: '8'
             volumeMounts:
             - name: workspace
               mountPath: /workspace
@@ -112,7 +112,7 @@ spec:
           - name: shm
             emptyDir:
               medium: Memory
-              sizeLimit: "64Gi"
+              sizeLimit: 64Gi
           affinity:
             nodeAffinity:
               requiredDuringSchedulingIgnoredDuringExecution:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.cluster.jobs import command, container, render
+from tests.cluster.jobs import command, container_words, render
 from tests.cluster.test_slurm_script import run_script, srun_words
 from trainer.recipe.load import load_recipe
 
@@ -33,8 +33,7 @@ def test_a_slurm_script_carries_them():
 def test_a_config_map_carries_them_and_the_files_of_metrics():
     write_plugins()
     objects = render("mine.yaml", "evaluation.metrics=[exact_match, 'other/my loss.py:score']")
-    (_, name, *words), _ = container(objects)
-    overrides = [word.replace("/etc/recipe", "config-map-0") for word in words if not word.startswith("-")]
+    _, name, *overrides = container_words(objects)
 
     assert_carried(name, *overrides)
     recipe = load_recipe(name, overrides)
@@ -58,8 +57,7 @@ def test_the_files_of_rewards_are_carried_with_their_weights_and_options():
         "  - {name: regex, options: {pattern: '^\\$(id) #\\d'}}\n"
     )
     assert run_script("grpo.yaml", "--container=none") == 0
-    (_, name, *words), _ = container(render("grpo.yaml"))
-    in_pod = [name, *(word.replace("/etc/recipe", "config-map-0") for word in words if not word.startswith("-"))]
+    in_pod = container_words(render("grpo.yaml"))[1:]
     for name, *overrides in (srun_words(0)[-2:], in_pod):
         own, pattern = load_recipe(name, overrides).objective.rewards
         assert "my loss" not in own.name and Path(own.name.removesuffix(":f")).read_bytes() == SOURCE.encode()

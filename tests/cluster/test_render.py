@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -7,11 +8,12 @@ import pytest
 import yaml
 
 from scripts import manifests
-from tests.cluster.jobs import by_kind, command, container, pod_spec, render
+from tests.cluster.jobs import by_kind, command, container_words, pod_spec, render, render_claim
 from tests.support.processes import ROOT
 from trainer import __version__
 from trainer.recipe.load import built_in_recipes, load_recipe
 
+KINDS = ["pytorchjob", "trainjob", "job"]
 AWKWARD = [
     'output.tracker_run=it\'s "$(TRAINER_IMAGE)" `id` $HOME $$ $$(RANK) \\ é;  two spaces',
     "adapter.targets=[q_proj, 'v_proj']",
@@ -21,7 +23,49 @@ AWKWARD = [
 
 def test_the_committed_manifests_are_the_renderers():
     found = {str(path.relative_to(ROOT / "k8s")): path.read_text() for path in (ROOT / "k8s").rglob("*.yaml")}
-    assert found == {name: manifests.content(name) for name in manifests.MANIFESTS}, "run `make manifests`"
+    assert found == manifests.contents(), "run `make manifests`"
+
+
+@pytest.mark.parametrize("file", manifests.MANIFESTS)
+def test_a_shipped_job_holds_no_claim_and_its_header_names_the_file_that_does(file):
+    text = (ROOT / "k8s" / file).read_text()
+    (claim_file,) = re.findall(r"^# +kubectl apply -f (\S+)$", text, re.MULTILINE)
+    job, claim = by_kind(text), by_kind((ROOT / claim_file).read_text())
+    assert "PersistentVolumeClaim" not in job and list(claim) == ["PersistentVolumeClaim"]
+    name = pod_spec(job)["volumes"][0]["persistentVolumeClaim"]["claimName"]
+    assert claim["PersistentVolumeClaim"]["metadata"]["name"] == name
+
+
+def test_render_gives_the_command_that_makes_the_claim():
+    done = command("k8s", "render", "quickstart", "--nodes=3", "--pool=nebius", "-n", "team").ok()
+    (line,) = re.findall(r"^# +trainer (.*) \| kubectl apply -f -$", done.out, re.MULTILINE)
+    claim = by_kind(command(*shlex.split(line)).ok().out)["PersistentVolumeClaim"]
+    assert line in done.err and (claim["metadata"]["name"], claim["metadata"]["namespace"]) == ("quickstart", "team")
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+    assert claim["spec"]["storageClassName"] == "csi-mounted-fs-path-sc"
+
+
+@pytest.mark.parametrize(
+    ("words", "said"), [([], False), (["--nodes=2"], True), (["--nodes=2", "--infiniband"], False)]
+)
+def test_several_nodes_without_infiniband_are_said_to_use_tcp(words, said):
+    assert ("over TCP" in command("k8s", "render", "quickstart", *words).ok().err) == said
+
+
+def test_what_a_recipe_needs_comes_from_the_secret_and_no_value_is_in_the_manifest():
+    Path("judge.py").write_text("def score(completions, key, **_): ...\n")
+    Path("mine.yaml").write_text(
+        "extends: quickstart\nobjective:\n  type: grpo\n"
+        "  rewards: [{name: 'judge.py:score', options: {key: '${env:JUDGE}'}}]\n"
+        "output: {trackers: [mlflow], remote: 'gs://team/run'}\n"
+    )
+    done = command("k8s", "render", "mine.yaml", "--secret=ours", env={"JUDGE": "open-sesame-4711"}).ok()
+    pod = pod_spec(by_kind(done.out))
+    references = [entry.get("valueFrom", {}).get("secretKeyRef") for entry in pod["containers"][0]["env"]]
+    keys = {reference["key"] for reference in references if reference and reference["name"] == "ours"}
+    assert keys >= {"HF_TOKEN", "JUDGE", "MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_PASSWORD"}
+    assert "AWS_SECRET_ACCESS_KEY" not in keys and "open-sesame" not in done.out + done.err
+    assert [volume["secret"]["secretName"] for volume in pod["volumes"] if "secret" in volume] == ["ours"]
 
 
 def test_the_headers_command_names_the_registry_wherever_the_image_is():
@@ -45,7 +89,7 @@ def test_a_job_on_one_node_with_a_remote_needs_no_claim():
     pod = pod_spec(objects)
     assert list(objects) == ["PyTorchJob"] and pod["volumes"][0] == {"name": "workspace", "emptyDir": {}}
     assert "AWS_SECRET_ACCESS_KEY" in [entry["name"] for entry in pod["containers"][0]["env"]]
-    assert "PersistentVolumeClaim" in render(*words, "--nodes=2")
+    assert "persistentVolumeClaim" in pod_spec(render(*words, "--nodes=2"))["volumes"][0]
 
 
 @pytest.mark.parametrize(
@@ -63,15 +107,15 @@ def test_a_pool_may_not_displace_what_the_job_needs(keys, message):
     assert done.code == 2 and message in done.err
 
 
-@pytest.mark.parametrize("kind", ["pytorchjob", "trainjob"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("recipe", built_in_recipes())
-def test_every_recipe_renders_with_its_run_and_caches_on_its_claim(recipe, kind):
+def test_every_recipe_renders_with_its_run_and_caches_on_a_claim_that_is_not_in_the_manifest(recipe, kind):
     objects = render(recipe, "--kind", kind)
-    words, variables = container(objects)
-    assert words == ["train", recipe] and variables["PET_NPROC_PER_NODE"] == "8"
-    assert all(Path(variables[name]).is_relative_to(Path.cwd()) for name in ("HF_HOME", "TRAINER_CACHE"))
-    volume = pod_spec(objects)["volumes"][0]
-    assert volume["persistentVolumeClaim"]["claimName"] == objects["PersistentVolumeClaim"]["metadata"]["name"]
+    pod = pod_spec(objects)
+    variables = {entry["name"]: entry.get("value") for entry in pod["containers"][0]["env"]}
+    assert container_words(objects) == ["train", recipe] and "PersistentVolumeClaim" not in objects
+    assert all(variables[name].startswith("/workspace/") for name in ("HF_HOME", "TRAINER_CACHE"))
+    assert "persistentVolumeClaim" in pod["volumes"][0]
 
 
 def test_the_job_keeps_the_operators_rules_which_its_crd_does_not_check():
@@ -87,8 +131,7 @@ def test_the_job_keeps_the_operators_rules_which_its_crd_does_not_check():
         assert (pod["name"], pod["ports"][0]["name"]) == ("pytorch", "pytorchjob-port")
         assert pod["resources"]["requests"] == {"cpu": "54", "memory": "550Gi", "nvidia.com/gpu": "4"}
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research" and job["spec"]["runPolicy"]["suspend"]
-    claim = objects["PersistentVolumeClaim"]["spec"]
-    assert (claim["accessModes"], claim["storageClassName"]) == (["ReadWriteMany"], "csi-mounted-fs-path-sc")
+    assert job["spec"]["nprocPerNode"] == "4"
 
 
 def test_the_pod_runs_as_the_images_user():
@@ -96,9 +139,9 @@ def test_the_pod_runs_as_the_images_user():
     assert f"\nUSER {user['runAsUser']}:{user['runAsGroup']}\n" in (ROOT / "Dockerfile").read_text()
 
 
-@pytest.mark.parametrize("kind", ["pytorchjob", "trainjob"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_overrides_reach_the_container_unchanged(kind):
-    assert container(render("quickstart", *AWKWARD, "--kind", kind))[0] == ["train", "quickstart", *AWKWARD]
+    assert container_words(render("quickstart", *AWKWARD, "--kind", kind)) == ["train", "quickstart", *AWKWARD]
 
 
 def test_a_recipe_file_travels_with_its_template_and_zero_file():
@@ -106,7 +149,7 @@ def test_a_recipe_file_travels_with_its_template_and_zero_file():
     Path("own.jinja").write_text("{{ messages }} $(HOME)\n")
     Path("zero.json").write_text(json.dumps({"zero_optimization": {"stage": 2}}))
     overrides = ["execution.deepspeed_config=zero.json", "objective.type=orpo", "model.revision=v2"]
-    (_, name, *words), _ = container(render("mine.yaml", *overrides))
+    _, name, *words = container_words(render("mine.yaml", *overrides))
 
     there, here = load_recipe(name, words), load_recipe("mine.yaml", overrides)
     assert Path(there.data.chat_template).read_text() == Path("own.jinja").read_text()
@@ -128,7 +171,7 @@ def test_a_pool_file_changes_a_built_in_one():
     pod = pod_spec(objects)
     assert pod["imagePullSecrets"] == [{"name": "registry"}] and "a100" in str(pod["affinity"])
     assert pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "4"
-    assert objects["PersistentVolumeClaim"]["spec"]["storageClassName"] == "standard-rwx"
+    assert render_claim("quickstart", "--pool=pool.yaml")["spec"]["storageClassName"] == "standard-rwx"
 
 
 @pytest.mark.parametrize(
@@ -149,6 +192,7 @@ def test_a_pool_file_changes_a_built_in_one():
         (["--name=" + "a" * 41], "cannot name a job"),
         (["--namespace=a/b"], "not a Kubernetes name"),
         (["--image=two words"], "expected a reference"),
+        (["training.learning_rate=2e4"], "would destroy the model"),
         (["--gpus=9"], "Add --nodes"),
         (["--infiniband"], "this job has one"),
         (["--infiniband", "--nodes=2", "--pool=eks"], "no `infiniband` section"),

@@ -1,13 +1,23 @@
-"""One test's namespace, and the parts of the operator, the kubelet and the storage provider that a test plays."""
+"""One test's namespace, on a cluster without a node or on one with."""
 
 import json
-import ssl
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
+import re
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import yaml
 
 from tests.cluster.jobs import command
-from tests.cluster.live.control_plane import eventually
+from tests.cluster.live.control_plane import TOOLS, daemon, eventually
+from tests.cluster.live.node import IMAGE, NAME
+from tests.support.processes import ROOT
+
+POD_SECONDS = 900  # for anything that a pod does, on a busy machine
+
+
+def refused(done, *parts):
+    assert done.code == 2 and all(part in done.err for part in parts), done.err
 
 
 class Namespace:
@@ -22,6 +32,16 @@ class Namespace:
     def kubectl(self, *words, **options):
         return self.plane.kubectl(f"--namespace={self.name}", *words, **options)
 
+    def grant_documented_role(self):
+        """To the context "member"."""
+        blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/scale/kubernetes.md").read_text(), re.DOTALL)
+        (role,) = [item for item in map(yaml.safe_load, blocks) if item.get("kind") == "Role"]
+        self.kubectl("apply", "--filename=-", given=role)
+        self.kubectl("create", "rolebinding", "member", f"--role={role['metadata']['name']}", "--user=member")
+
+    def status(self, job):
+        return json.loads(self.k8s("status", job, "--json").ok().out)
+
     def k8s(self, *words, after=()):
         environment = {"KUBECONFIG": str(self.plane.kubeconfig)}
         return command("k8s", *words, f"--namespace={self.name}", *after, env=environment)
@@ -30,81 +50,122 @@ class Namespace:
         return json.loads(self.kubectl("get", *words, "--output=json").stdout)
 
     def names(self):
-        kinds = "pytorchjobs,trainjobs,trainingruntimes,persistentvolumeclaims,configmaps,pods"
+        kinds = "pytorchjobs,trainjobs,trainingruntimes,jobs,services,persistentvolumeclaims,configmaps,pods"
         return {f"{item['kind']}/{item['metadata']['name']}" for item in self.get(kinds)["items"]}
 
     def create(self, kind, name, labels=None, version="v1", **body):
         item = {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels or {}}} | body
         self.kubectl("create", "--filename=-", given=item)
 
-    def set_status(self, kind, name, **status):
-        patch = json.dumps({"status": status})
-        self.kubectl("patch", kind, name, "--subresource=status", "--type=merge", f"--patch={patch}")
-
-    def set_condition(self, job, state):
-        self.set_status("pytorchjob", job, conditions=[{"type": state, "status": "True"}], replicaStatuses={})
-
-    def add_node(self, suffix, labels, gpus=8, kubelet_port=0, **more):
-        """With the size of Nebius's preset, unless `more` says otherwise."""
+    def add_node(self, suffix, labels, gpus=8, **more):
+        """An object alone, for the scheduler. It has the size of Nebius's preset, unless `more` says otherwise."""
         offers = {"cpu": "127", "memory": "1500Gi", "pods": "110", "nvidia.com/gpu": str(gpus)} | more
-        status = {
-            "capacity": offers,
-            "allocatable": offers,
-            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
-        }
-        status["daemonEndpoints"] = {"kubeletEndpoint": {"Port": kubelet_port}}
+        status = {"capacity": offers, "allocatable": offers}
         spec = {"taints": [{"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}]}
         self.create("Node", f"{self.name}-{suffix}", labels, spec=spec, status=status)
         return f"{self.name}-{suffix}"
 
-    def provide_volume(self, claim):
-        wanted = self.get("persistentvolumeclaim", claim)["spec"]
-        spec = {key: wanted[key] for key in ("accessModes", "storageClassName") if key in wanted}
-        spec |= {"capacity": wanted["resources"]["requests"], "claimRef": {"namespace": self.name, "name": claim}}
-        self.create("PersistentVolume", f"{self.name}-{claim}", spec=spec | {"hostPath": {"path": "/unused"}})
-        self.kubectl(
-            "annotate", "persistentvolumeclaim", claim, "provided=yes"
-        )  # or the binder waits for its next round
-
-    def create_pods(self, job):
-        """As the training operator names and labels them."""
-        names = []
-        for role, replica in self.get("pytorchjob", job)["spec"]["pytorchReplicaSpecs"].items():
-            for index in range(replica["replicas"]):
-                own = {"job-name": job, "replica-type": role.lower(), "replica-index": str(index)}
-                labels = {f"training.kubeflow.org/{key}": value for key, value in own.items()}
-                names.append(f"{job}-{role.lower()}-{index}")
-                self.create("Pod", names[-1], labels, spec=replica["template"]["spec"] | {"restartPolicy": "Never"})
-        return names
+    def provide_volume(self, claim, source=None):
+        """Be the storage provider for a claim, which may be yet to come."""
+        spec = {
+            "accessModes": ["ReadWriteOnce", "ReadWriteMany"],
+            "capacity": {"storage": "2Ti"},
+            "claimRef": {"namespace": self.name, "name": claim},
+        }
+        self.create(
+            "PersistentVolume", f"{self.name}-{claim}", spec=spec | (source or {"hostPath": {"path": "/unused"}})
+        )
 
     def node_of(self, pod):
         return eventually(lambda: self.get("pod", pod)["spec"].get("nodeName"))
 
-    def set_container(self, pod, phase, **state):
-        container = {"name": "pytorch", "image": "", "imageID": "", "ready": False, "restartCount": 0, "state": state}
-        self.set_status("pod", pod, phase=phase, containerStatuses=[container])
+
+class NodeNamespace(Namespace, ExitStack):
+    """A namespace whose pods run. Its `k8s` commands have the rights of the documented role, and no more."""
+
+    def __init__(self, plane, name):
+        ExitStack.__init__(self)
+        Namespace.__init__(self, plane, name)
+        self.folder = plane.folder / name
+        self.folder.mkdir()
+        self.grant_documented_role()
+        self.callback(self.kubectl, "delete", "pods", "--all", "--force")
+        self.callback(self.kubectl, "delete", "pytorchjobs,jobs", "--all")
+        # A deleted pod shows its exit code for a moment only.
+        fields = "{.metadata.uid} {.metadata.name} {.status.containerStatuses[0].state.terminated.exitCode}"
+        watch = ["get", "pods", "--watch", f"--namespace={name}", f"--kubeconfig={plane.kubeconfig}"]
+        self.enter_context(daemon(self.folder, TOOLS / "kubectl", *watch, f'--output=jsonpath={fields}{{"\\n"}}'))
+
+    def k8s(self, *words, after=()):
+        return super().k8s(*words, "--context=member", after=after)
+
+    def submit(self, *words):
+        return self.k8s("submit", *words, f"--image={IMAGE}").ok()
+
+    def volume(self, claim, megabytes=None):
+        """Provide a local volume, which root owns as it does a new disk, and return its folder."""
+        folder = self.folder / claim
+        folder.mkdir()
+        if megabytes:
+            mount = ["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", folder]
+            subprocess.run([*self.plane.enter, *mount], check=True)
+        term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [NAME]}]}
+        source = {"local": {"path": str(folder)}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
+        self.provide_volume(claim, source)
+        return folder
+
+    def pods(self, prefix):
+        """Those whose names begin so, the oldest first."""
+        pods = [pod for pod in self.get("pods")["items"] if pod["metadata"]["name"].startswith(prefix)]
+        return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+    def running_pod(self, prefix):
+        def running():
+            pods = [pod for pod in self.pods(prefix) if "deletionTimestamp" not in pod["metadata"]]
+            return [pod for pod in pods if pod["status"]["phase"] == "Running"]
+
+        return self.until(running)[-1]
+
+    def delete_pod(self, prefix):
+        self.kubectl("delete", "pod", self.running_pod(prefix)["metadata"]["name"], "--wait=false")
+
+    def kill_pod(self, prefix):
+        """With no time to save or to say goodbye."""
+        (container,) = self.running_pod(prefix)["status"]["containerStatuses"]
+        name = container["containerID"].removeprefix("containerd://")
+        self.plane.ctr("tasks", "kill", "--all", "--signal=SIGKILL", name).check_returncode()
+
+    def exit_codes(self, prefix):
+        """Of every pod whose name has begun so, in order."""
+        lines = [line.split() for line in (self.folder / "kubectl.log").read_text().splitlines()]
+        ended = [words for words in lines if len(words) == 3 and words[1].startswith(prefix)]
+        codes = {}
+        for uid, _, code in ended:
+            codes.setdefault(uid, int(code))
+        return list(codes.values())
+
+    def until(self, condition):
+        """Wait for it, and show the pods if it does not come about or one of them ends for good."""
+
+        def look():
+            found = condition()
+            assert found or not {1, 2} & set(self.exit_codes("")) or eventually(condition, seconds=20)
+            return found
+
+        try:
+            return eventually(look, POD_SECONDS, pause=0.5)
+        except AssertionError:
+            print(self.kubectl("describe", "pods").stdout)
+            for pod in self.pods(""):
+                print(self.kubectl("logs", pod["metadata"]["name"], check=False).stdout)
+            raise
+
+    def until_state(self, job, state):
+        self.until(lambda: self.status(job)["state"] == state)
 
 
-class Kubelet(ThreadingHTTPServer):
-    """Serves `lines` as every container's log. It ends each stream at once, as a real one may at any time."""
-
-    def __init__(self, plane):
-        super().__init__(("127.0.0.1", 0), _Logs)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(plane.folder / "cert.pem", plane.folder / "key.pem")
-        self.socket, self.lines, self.requests = context.wrap_socket(self.socket, server_side=True), [], []
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-
-class _Logs(BaseHTTPRequestHandler):
-    def do_GET(self):
-        # All within one second, which is as fine as sinceTime goes, so every stream repeats them.
-        lines = [f"2026-01-01T00:00:00.{at:09}Z {line}\n" for at, line in enumerate(self.server.lines)]
-        tail = parse_qs(urlsplit(self.path).query).get("tailLines", [len(lines)])[0]
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write("".join(lines[len(lines) - int(tail) :]).encode())
-        self.server.requests.append(self.path)
-
-    def log_message(self, *_):
-        pass
+def cpu_pool(memory_gib=6):
+    """Write a pool whose jobs ask the node for a GPU, and then train on its CPU. Returns the option that names it."""
+    pool = {"extends": "plain", "gpus": 1, "cpus": 1, "memory_gib": memory_gib, "env": {"TRAINER_GPUS": "0"}}
+    Path("pool.yaml").write_text(json.dumps(pool))
+    return "--pool=pool.yaml"

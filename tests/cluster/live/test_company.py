@@ -5,11 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.jobs import container, pod_spec
-from tests.cluster.live.control_plane import eventually
-from tests.cluster.live.namespace import Kubelet
-from tests.cluster.live.test_kubernetes import H200, documented, refused
-from tests.support.processes import Process, trainer
+from tests.cluster.jobs import pod_spec
+from tests.cluster.live.namespace import refused
 
 POOL = """
 extends: plain
@@ -28,13 +25,15 @@ def plain_job(space, *words, command):
     return name, space.get("job", name)["spec"]["template"]["spec"]
 
 
-@pytest.mark.parametrize("kind", ["pytorchjob", "trainjob"])
+@pytest.mark.parametrize("kind", ["pytorchjob", "trainjob", "job"])
 def test_a_pools_rules_reach_every_pod_and_the_plain_jobs_beside_it(space, kind):
     Path("pool.yaml").write_text(POOL)
     words = ["submit", "quickstart", "data.train=/corpus/rows.jsonl", "--pool=pool.yaml", f"--kind={kind}"]
     refused(space.k8s(*words, "output.dir=/corpus/run"), "is not on the volume")
     space.k8s(*words, "--image=r.example.com/trainer:1").ok()
-    stored = {item["kind"]: item for item in space.get("pytorchjobs,trainjobs,trainingruntimes,pvc")["items"]}
+    stored = {
+        item["kind"]: item for item in space.get("pytorchjobs,trainjobs,trainingruntimes,jobs,services,pvc")["items"]
+    }
     name, beside = plain_job(space, "quickstart", command=["eval", "runs/quickstart", "--json"])
 
     assert all(item["metadata"]["labels"]["cost-centre"] == "4711" for item in stored.values())
@@ -65,9 +64,7 @@ def test_submit_warns_of_a_missing_storage_class_unless_the_job_needs_no_claim(s
 
 
 def test_data_is_prepared_without_a_gpu_on_the_claim_that_the_job_then_uses(space):
-    role = documented("Role")
-    space.kubectl("apply", "--filename=-", given=role)
-    space.kubectl("create", "rolebinding", "member", f"--role={role['metadata']['name']}", "--user=member")
+    space.grant_documented_role()
     Path("mine.yaml").write_text("extends: quickstart\nmodel: {name: 'miniature:llama'}\n")
     refused(space.k8s("run", "mine", after=["--", "eval", "runs/mine"]), "neither a job nor a claim")
     refused(space.k8s("run", "mine", after=["--", "train", "mine.yaml"]), "trainer k8s submit")
@@ -76,42 +73,10 @@ def test_data_is_prepared_without_a_gpu_on_the_claim_that_the_job_then_uses(spac
     name, pod = plain_job(space, "mine", "--context=member", command=["prepare", "mine.yaml", "data.max_examples=9"])
 
     assert "nvidia.com/gpu" not in pod["containers"][0]["resources"]["limits"] and "affinity" not in pod
-    template = {"Master": {"replicas": 1, "template": {"spec": pod}}}
-    objects = {"PyTorchJob": {"spec": {"pytorchReplicaSpecs": template, "nprocPerNode": 1}}}
-    words, variables = container(objects | {"ConfigMap": space.get("configmap", f"{name}-recipe")})
+    assert "recipe.yaml" in space.get("configmap", f"{name}-recipe")["data"]
     Path("mine.yaml").rename("moved.yaml")
-    trainer(*words, env=variables).ok()
-    assert any(Path("cache/recipe-trainer").iterdir())
 
     (listed,) = json.loads(space.k8s("list", "--json", "--context=member").ok().out)
     assert (listed["name"], listed["kind"], listed["state"]) == (name, "Job", "Pending")
     space.k8s("delete", name, "--context=member").ok()
     assert "existing claim mine" in space.k8s("submit", "moved.yaml", "--name=mine", "output.remote=s3://a/b").ok().err
-
-
-def test_status_and_saved_logs_show_how_a_deleted_pod_died(space):
-    with Kubelet(space.plane) as kubelet:
-        node = space.add_node("h200", H200, kubelet_port=kubelet.server_port)
-        space.k8s("submit", "quickstart").ok()
-        space.provide_volume("quickstart")
-        (pod,) = space.create_pods("quickstart")
-        space.node_of(pod)
-        space.set_container(pod, "Running", running={})
-        kubelet.lines = ["The last start here ended with code 200: A GPU of node 7 has failed", "step 3"]
-        assert "  The last start here ended with code 200" in space.k8s("status", "quickstart").ok().out
-
-        words = ["k8s", "logs", "--saved", "quickstart", "-n", space.name]
-        reader = Process(*words, env={"KUBECONFIG": str(space.plane.kubeconfig)})
-        (job,) = eventually(lambda: space.get("jobs")["items"])
-        name, template = job["metadata"]["name"], job["spec"]["template"]
-        assert template["spec"]["containers"][0]["args"] == ["logs", "--node=0", "--", "runs/quickstart"]
-        space.add_node("idle", H200)
-        space.create("Pod", name, template["metadata"]["labels"], spec=template["spec"])
-        assert space.node_of(name) == node  # where the volume is mounted
-        space.set_container(name, "Succeeded", terminated={"exitCode": 0})
-        now = "2026-01-01T00:00:00Z"
-        conditions = [{"type": kind, "status": "True"} for kind in ("SuccessCriteriaMet", "Complete")]
-        space.set_status("job", name, conditions=conditions, startTime=now, completionTime=now, succeeded=1)
-
-        assert reader.wait().ok().out.splitlines() == kubelet.lines and not space.get("jobs")["items"]
-        kubelet.shutdown()

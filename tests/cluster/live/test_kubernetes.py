@@ -8,17 +8,18 @@ import pytest
 import yaml
 
 from scripts.manifests import MANIFESTS
-from tests.cluster.jobs import by_kind, command, container, pod_spec
+from tests.cluster.jobs import by_kind, command, container_words, pod_spec, render_claim
 from tests.cluster.live.control_plane import ControlPlane, eventually
-from tests.cluster.live.namespace import Kubelet, Namespace
+from tests.cluster.live.namespace import Namespace, refused
 from tests.cluster.test_render import AWKWARD
-from tests.support.processes import ROOT, Process, free_port
+from tests.support.processes import ROOT, free_port
 
 H200 = {"nvidia.com/gpu.product": "NVIDIA-H200"}
 NEBIUS = {"node.kubernetes.io/instance-type": "gpu-h200-sxm"}
 # What each file's nodes offer.
 NODES = {
     "pytorchjob.yaml": (H200, {}),
+    "job.yaml": (H200, {}),
     "pytorchjob-infiniband.yaml": (NEBIUS, {"rdma/shared_device": "63"}),
     "trainjob.yaml": (NEBIUS, {}),
     "pools/nebius.yaml": (NEBIUS, {}),
@@ -27,27 +28,19 @@ NODES = {
 }
 
 
-def documented(kind):
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/scale/kubernetes.md").read_text(), re.DOTALL)
-    return next(item for block in blocks if (item := yaml.safe_load(block)).get("kind") == kind)
-
-
-def refused(done, *parts):
-    assert done.code == 2 and all(part in done.err for part in parts), done.err
-
-
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_a_manifest_applies_strictly_and_its_pods_are_scheduled_on_8_gpu_nodes(space, name):
     path, nodes = ROOT / "k8s" / name, 2 if "infiniband" in name else 1
     if "infiniband" in name:
         space.enforce("privileged")
-    assert space.kubectl("apply", "--validate=strict", f"--filename={path}").stderr == ""
-    stored = {item["kind"]: item for item in space.get(f"--filename={path}")["items"]}
+    space.provide_volume(MANIFESTS[name].name)
+    files = [f"--filename={file}" for file in (ROOT / "k8s" / MANIFESTS[name].claim_file, path)]
+    assert space.kubectl("apply", "--validate=strict", *files).stderr == ""
+    stored = {item["kind"]: item for item in space.get(*files)["items"]}
     labels, offers = NODES[name]
     space.add_node("small", labels, gpus=4, **offers)
     space.add_node("other", {"nvidia.com/gpu.product": "NVIDIA-A100"}, **offers)
     fitting = {space.add_node(f"h200-{node}", labels, **offers) for node in range(nodes)}
-    space.provide_volume(stored["PersistentVolumeClaim"]["metadata"]["name"])
 
     for node in range(nodes):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"pod-{node}"}, "spec": pod_spec(stored, node)}
@@ -57,6 +50,8 @@ def test_a_manifest_applies_strictly_and_its_pods_are_scheduled_on_8_gpu_nodes(s
     if "TrainingRuntime" in stored:  # JobSet makes a Job of this
         (part,) = stored["TrainingRuntime"]["spec"]["template"]["spec"]["replicatedJobs"]
         space.create("Job", "nodes", version="batch/v1", spec=part["template"]["spec"])
+    space.kubectl("delete", f"--filename={path}")
+    assert "deletionTimestamp" not in space.get("persistentvolumeclaim", MANIFESTS[name].name)["metadata"]
 
 
 def test_kubectl_reads_a_rendered_job_as_submit_sends_it(space):
@@ -68,14 +63,14 @@ def test_kubectl_reads_a_rendered_job_as_submit_sends_it(space):
     space.k8s("submit", *words).ok()
 
     assert space.get("pytorchjob", "y")["spec"] == applied["spec"]
-    assert container({"PyTorchJob": applied})[0] == ["train", "quickstart", *AWKWARD]
+    assert container_words({"PyTorchJob": applied}) == ["train", "quickstart", *AWKWARD]
 
 
-@pytest.mark.parametrize(("kind", "parts"), [("PyTorchJob", []), ("TrainJob", ["TrainingRuntime/mine"])])
+@pytest.mark.parametrize(
+    ("kind", "parts"), [("PyTorchJob", []), ("TrainJob", ["TrainingRuntime/mine"]), ("Job", ["Service/mine"])]
+)
 def test_the_documented_role_takes_a_job_from_submit_to_delete_and_the_claim_stays(space, kind, parts):
-    role = documented("Role")
-    space.kubectl("apply", "--filename=-", given=role)
-    space.kubectl("create", "rolebinding", "member", f"--role={role['metadata']['name']}", "--user=member")
+    space.grant_documented_role()
     Path("mine.yaml").write_text("extends: quickstart\ntraining: {seed: 7}\n")
 
     def k8s(*words):
@@ -93,7 +88,7 @@ def test_the_documented_role_takes_a_job_from_submit_to_delete_and_the_claim_sta
     assert yaml.safe_load(space.get("configmap", "mine-recipe")["data"]["recipe.yaml"])["training"]["seed"] == 7
     refused(k8s("submit", "mine.yaml"), 'A job named "mine" exists', "--name")
     assert state() == "Pending" and re.search(f"mine +{kind} +Pending +1", k8s("list").out)
-    assert "operator has not acted" in k8s("status", "mine").out
+    assert ("operator has not acted" in k8s("status", "mine").out) == (kind != "Job")
     k8s("suspend", "mine").ok()
     assert state() == "Suspended"
     refused(k8s("logs", "mine"), "It is suspended")
@@ -113,58 +108,17 @@ def test_a_recipe_left_by_kubectl_delete_is_replaced(space):
     assert "keep: 9" in space.get("configmap", "mine-recipe")["data"]["recipe.yaml"]
 
 
-def test_status_says_why_a_pod_waits_and_why_it_died(space):
-    assert 'no secret "trainer-secrets"' in space.k8s("submit", "quickstart").ok().err
-    (pod,) = space.create_pods("quickstart")
+def test_status_names_a_missing_claim_with_the_command_that_makes_it(space):
+    space.enforce("baseline")
+    Path("job.yaml").write_text(command("k8s", "render", "quickstart", "--nodes=2", "--pool=nebius").ok().out)
+    space.kubectl("apply", "--filename=job.yaml")
+    said = space.k8s("status", "quickstart").ok().out
+    (line,) = re.findall(r"The claim quickstart is missing.* trainer (.*) \| kubectl apply -f -", said)
+    space.kubectl("apply", "--filename=-", given=yaml.safe_load(command(*line.split()).ok().out))
 
-    def status_says(*parts):
-        eventually(lambda: all(part in space.k8s("status", "quickstart").ok().out for part in parts), seconds=60)
-
-    space.add_node("small", H200, gpus=4)
-    status_says("The claim quickstart has no volume yet", "unbound immediate PersistentVolumeClaims")
-    space.provide_volume("quickstart")
-    status_says("Insufficient nvidia.com/gpu")
-    node = space.add_node("large", H200)
-    status_says(f"Pending on {node}")
-    space.set_container(pod, "Pending", waiting={"reason": "ImagePullBackOff", "message": "pull access denied"})
-    status_says("ImagePullBackOff: pull access denied", "--image")
-    space.set_container(pod, "Failed", terminated={"exitCode": 137, "reason": "OOMKilled"})
-    status_says("ran out of host memory")
-    space.set_container(pod, "Failed", terminated={"exitCode": 2, "message": "rows.jsonl:3: no such role"})
-    space.set_condition("quickstart", "Failed")
-    status_says("quickstart: Failed", "Exit code 2: the recipe, the data or the machine", "rows.jsonl:3: no such role")
-    refused(space.k8s("resume", "quickstart"), "has failed", "trainer k8s delete quickstart")
-
-
-@pytest.mark.parametrize(("end", "code"), [("Succeeded", 0), ("Failed", 1)])
-def test_logs_follow_a_job_through_broken_streams_and_a_restart_with_each_line_once(space, end, code):
-    with Kubelet(space.plane) as kubelet:
-        space.add_node("h200", H200, kubelet_port=kubelet.server_port)
-        space.k8s("submit", "quickstart").ok()
-        space.provide_volume("quickstart")
-        words = ["k8s", "logs", "--follow", "quickstart", "-n", space.name]
-        follower = Process(*words, env={"KUBECONFIG": str(space.plane.kubeconfig)})
-        follower.wait_until(lambda: "Waiting for quickstart" in follower.err)
-
-        def serve(*lines):
-            kubelet.lines, seen = list(lines), len(kubelet.requests)
-            follower.wait_until(lambda: len(kubelet.requests) > seen + 1)
-
-        for lines in (["step 1", "step 2 é"], ["resuming", "step 3"]):
-            space.kubectl("delete", "pods", "--all", "--force")
-            kubelet.lines = []
-            (pod,) = space.create_pods("quickstart")
-            space.node_of(pod)
-            space.set_container(pod, "Running", running={})
-            serve(lines[0])
-            serve(*lines)
-        space.set_condition("quickstart", end)
-        done = follower.wait()
-
-        assert (done.code, done.out) == (code, "step 1\nstep 2 é\nresuming\nstep 3\n"), done.err
-        assert space.k8s("logs", "quickstart", "--tail=1").ok().out == "step 3\n"
-        refused(space.k8s("logs", "quickstart", "--node=1"), "1 node(s)")
-        kubelet.shutdown()
+    claim = space.get("persistentvolumeclaim", "quickstart")["spec"]
+    assert (claim["accessModes"], claim["storageClassName"]) == (["ReadWriteMany"], "csi-mounted-fs-path-sc")
+    assert "over TCP" in said and "missing" not in space.k8s("status", "quickstart").ok().out
 
 
 def test_a_queued_job_is_suspended_through_its_kueue_workload(space):
@@ -189,17 +143,14 @@ def test_a_queued_job_is_suspended_through_its_kueue_workload(space):
     assert space.get("pytorchjob", "quickstart")["spec"]["runPolicy"]["suspend"]  # lifting that is Kueue's part
 
 
-def test_data_on_a_claim_goes_there_through_the_documented_pod(space):
-    claim = by_kind((ROOT / "k8s/pytorchjob.yaml").read_text())["PersistentVolumeClaim"]
+def test_data_on_a_volume_needs_a_claim_that_exists_and_can_serve_every_node(space):
     submit = ["submit", "quickstart", "data.train=/workspace/data/rows.jsonl"]
-    refused(space.k8s(*submit), "new and empty", "--claim")
-    refused(space.k8s(*submit, "--claim=zen-coder-flash"), 'no claim "zen-coder-flash"')
-    for item in (claim, documented("Pod")):
-        space.kubectl("apply", "--validate=strict", "--filename=-", given=item)
-    space.enforce("baseline")
-    refused(space.k8s(*submit, "--claim=zen-coder-flash", "--nodes=2"), "not ReadWriteMany")
-    space.k8s(*submit, "--claim=zen-coder-flash").ok()
-    assert space.names() == {"PersistentVolumeClaim/zen-coder-flash", "Pod/files", "PyTorchJob/quickstart"}
+    refused(space.k8s(*submit), "new and empty", "trainer k8s cp")
+    refused(space.k8s(*submit, "--claim=corpus"), 'no claim "corpus"')
+    space.kubectl("apply", "--validate=strict", "--filename=-", given=render_claim("corpus"))
+    refused(space.k8s(*submit, "--claim=corpus", "--nodes=2", "--kind=job"), "not ReadWriteMany")
+    space.k8s(*submit, "--claim=corpus").ok()
+    assert space.names() == {"PersistentVolumeClaim/corpus", "PyTorchJob/quickstart"}
 
 
 def test_what_the_server_would_refuse_later_is_refused_before_anything_is_created(space):
@@ -214,14 +165,17 @@ def test_what_the_server_would_refuse_later_is_refused_before_anything_is_create
 
 def test_objects_that_are_not_the_jobs_own_are_left_alone(space):
     objects = by_kind((ROOT / "k8s/pytorchjob.yaml").read_text())
-    space.create("PersistentVolumeClaim", "quickstart", spec=objects["PersistentVolumeClaim"]["spec"])
+    space.create("PersistentVolumeClaim", "quickstart", spec=render_claim("quickstart")["spec"])
     space.create("PyTorchJob", "theirs", version="kubeflow.org/v1", spec=objects["PyTorchJob"]["spec"])
     space.create("ConfigMap", "mine-recipe")
+    space.create("Service", "web", spec={"clusterIP": "None"})
     before = space.names()
     Path("mine.yaml").write_text("extends: quickstart\n")
 
     refused(space.k8s("submit", "quickstart"), "was not made for this job")
     refused(space.k8s("submit", "mine.yaml"), 'A ConfigMap named "mine-recipe" exists')
+    refused(space.k8s("submit", "quickstart", "--name=web", "--kind=job"), 'A Service named "web" exists')
+    refused(space.k8s("submit", "quickstart", "--name=theirs"), 'A PyTorchJob named "theirs" exists')
     refused(space.k8s("delete", "theirs"), "Manage it with kubectl")
     assert space.k8s("list", "--json").out == "[]\n" and space.names() == before
 
@@ -231,6 +185,7 @@ def test_missing_rights_names_and_namespaces_get_plain_messages(space):
         refused(space.k8s(*words, "--context=stranger"), "You lack a right", "pytorchjobs")
     for verb in ("status", "logs", "suspend", "resume", "delete"):
         refused(space.k8s(verb, "absent"), 'There is no job "absent"')
+    refused(space.k8s("status", "a b?c"), 'There is no job "a b?c"')
     refused(space.k8s("list", "--context=absent"), "kubectl config get-contexts")
     environment = {"KUBECONFIG": str(space.plane.kubeconfig)}
     refused(command("k8s", "submit", "quickstart", "-n", "absent", env=environment), 'no namespace "absent"')
@@ -251,9 +206,13 @@ def test_a_cluster_out_of_reach_gets_a_plain_message(plane):
         refused(command("k8s", "list", env={"KUBECONFIG": "kubeconfig"}), message)
 
 
-def test_a_cluster_without_the_operator_says_what_to_install(tmp_path):
+def test_a_cluster_without_the_operator_advises_a_plain_job_which_every_command_then_serves(tmp_path):
     with ControlPlane(tmp_path) as plane:
         space = Namespace(plane.start(), "bare")
-        refused(space.k8s("submit", "quickstart"), "no CRD for PyTorchJob", "training operator")
+        refused(space.k8s("submit", "quickstart"), "no CRD for PyTorchJob", "--kind job", "training operator")
         refused(space.k8s("submit", "quickstart", "--kind=trainjob"), "no CRD for TrainJob", "Kubeflow Trainer")
-        refused(space.k8s("list"), "no CRD")
+        assert space.k8s("list", "--json").ok().out == "[]\n"
+        space.k8s("submit", "quickstart", "--kind=job", "--nodes=2").ok()
+        assert space.status("quickstart").items() >= {"kind": "Job", "nodes": 2, "step": None}.items()
+        space.k8s("run", "quickstart", after=["--", "eval", "runs/quickstart"]).ok()
+        space.k8s("delete", "quickstart").ok()

@@ -8,23 +8,23 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import urllib3
-import yaml
-from kubernetes import client, config
+from kubernetes import client, config, dynamic, stream
 
 from trainer.cluster.kubernetes.pod import Object
 from trainer.cluster.kubernetes.render import API_VERSIONS
 from trainer.errors import UnfitError
 
 _CONNECT_SECONDS, _READ_SECONDS = 10, 60
+_PLAIN_JOB = "Add --kind job, which needs no operator"
 _OPERATORS = {
-    "PyTorchJob": "Install Kubeflow's training operator (docs/scale/kubernetes.md), or use --kind trainjob.",
-    "TrainJob": "Install Kubeflow Trainer (docs/scale/kubernetes.md), or use --kind pytorchjob.",
+    "PyTorchJob": f"{_PLAIN_JOB}, or install Kubeflow's training operator (docs/scale/kubernetes.md).",
+    "TrainJob": f"{_PLAIN_JOB}, or install Kubeflow Trainer (docs/scale/kubernetes.md).",
     "Workload": "Install Kueue, or leave --queue out.",
 }
 _OPERATORS["TrainingRuntime"] = _OPERATORS["TrainJob"]
+_KUEUE = "kueue.x-k8s.io"
 
 
 class RefusedError(UnfitError):
@@ -36,15 +36,19 @@ class NotInstalledError(RefusedError):
 
 
 class NoRightsError(RefusedError):
-    pass
+    """The user's roles do not allow the request."""
 
 
 class AbsentError(RefusedError):
-    pass
+    """There is no object of that name."""
 
 
 class ExistsError(RefusedError):
-    pass
+    """An object of that name exists already."""
+
+
+def _not_installed(kind: str) -> NotInstalledError:
+    return NotInstalledError(f"This cluster has no CRD for {kind}.\n{_OPERATORS[kind]}")
 
 
 class Cluster:
@@ -58,7 +62,7 @@ class Cluster:
                 raise UnfitError(f"There is no kubeconfig at {files}. Set KUBECONFIG to your cluster's.")
             loader = config.kube_config.KubeConfigLoader(merged, active_context=context, config_base_path=None)
             loader.load_and_set(settings)
-        except (config.ConfigException, yaml.YAMLError, OSError, TypeError, AttributeError) as error:
+        except (config.ConfigException, config.kube_config.yaml.YAMLError, OSError, TypeError, AttributeError) as error:
             raise UnfitError(
                 f"The kubeconfig {files} cannot be used: {str(error).splitlines()[0]}\n"
                 "`kubectl config get-contexts` lists what --context takes."
@@ -68,84 +72,93 @@ class Cluster:
         self.context: str = loader.current_context["name"]
         self.namespace: str = namespace or loader.current_context["context"].get("namespace") or "default"
         self._api = client.ApiClient(settings)
+        # The kinds are known, so there is no need for discovery, which has no timeout and keeps a cache in /tmp.
+        self._dynamic = dynamic.DynamicClient(self._api, discoverer=lambda *_: None)
 
     def get(self, kind: str, name: str) -> Object | None:
         # Of a secret, the metadata alone: its values have no business on this machine.
         only_metadata = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
         try:
-            return self._json("GET", kind, name, headers=only_metadata if kind == "Secret" else {})
+            return self._json("GET", kind, name, header_params=only_metadata if kind == "Secret" else {})
         except AbsentError:
             return None
 
     def all(self, kind: str, labels: dict[str, str] | None = None) -> list[Object]:
         selector = ",".join(f"{key}={value}" for key, value in (labels or {}).items())
-        return list(self._json("GET", kind, query={"labelSelector": selector})["items"])
+        items = self._json("GET", kind, label_selector=selector)["items"]
+        return [item | {"kind": kind} for item in items]  # a list of a built-in kind leaves that out
 
     def create(self, item: Object, dry_run: bool = False) -> Object:
-        query = {"fieldValidation": "Strict", "fieldManager": "recipe-trainer"} | ({"dryRun": "All"} if dry_run else {})
-        return self._json("POST", item["kind"], query=query, body=item)
+        query = [("fieldValidation", "Strict"), ("fieldManager", "recipe-trainer")]
+        return self._json("POST", item["kind"], body=item, query_params=query, dry_run="All" if dry_run else None)
 
     def patch(self, kind: str, name: str, change: Object) -> None:
-        self._json("PATCH", kind, name, body=change, headers={"Content-Type": "application/merge-patch+json"})
+        self._json("PATCH", kind, name, body=change, content_type="application/merge-patch+json")
 
     def delete(self, kind: str, name: str) -> None:
-        self._json("DELETE", kind, name, query={"propagationPolicy": "Background"})
+        self._json("DELETE", kind, name, propagation_policy="Background")
 
     def log(self, pod: str, query: dict[str, Any], wait: float | None = None) -> Iterator[bytes]:
-        """Yield whole lines, as they come."""
-        with self._reaching():
-            response, rest = self._request("GET", "Pod", f"{self._path('Pod', pod)}/log", query, wait=wait), b""
+        """Yield whole lines of a pod's log, as they come."""
+        resource = dynamic.Subresource(self._resource("Pod"), kind="Pod", name="pods/log", namespaced=True)
+        with self._explaining("Pod"):
+            response, rest = self._request("GET", resource, pod, wait, query_params=list(query.items())), b""
             for chunk in response.stream():
                 *lines, rest = (rest + chunk).split(b"\n")
                 yield from lines
             if rest:
                 yield rest
 
-    def _path(self, kind: str, name: str) -> str:
-        group = f"/apis/{API_VERSIONS[kind]}" if kind in API_VERSIONS else "/api/v1"
-        if kind == "Workload":  # Kueue's releases serve different versions
-            group = "/apis/" + self._json("GET", kind, path="/apis/kueue.x-k8s.io")["preferredVersion"]["groupVersion"]
-        if kind == "StorageClass":  # the one kind here that no namespace holds
-            return f"{group}/storageclasses"
-        path = f"{group}/namespaces/{quote(self.namespace, safe='')}/{kind.lower()}s"
-        return f"{path}/{quote(name, safe='')}" if name else path
+    def execute(self, pod: str, container: str, command: list[str]) -> Any:
+        """Start a command in a running pod, and return the WebSocket that carries its standard streams."""
+        connect = client.CoreV1Api(self._api).connect_get_namespaced_pod_exec
+        options = {"stdin": True, "stdout": True, "stderr": True, "_preload_content": False}
+        with self._explaining("Pod"):
+            try:
+                return stream.stream(connect, pod, self.namespace, container=container, command=command, **options).sock
+            except client.ApiException as error:  # which hides the answer to the handshake
+                if answer := getattr(error.__context__, "resp_body", None):
+                    raise self._refusal("Pod", getattr(error.__context__, "status_code", 0), answer) from error
+                raise
 
-    def _json(self, method: str, kind: str, name: str = "", path: str = "", **request: Any) -> Object:
-        with self._reaching():
-            data = self._request(method, kind, path or self._path(kind, name), **request).data
+    def _resource(self, kind: str) -> dynamic.Resource:
+        group_version = self._kueue_version() if kind == "Workload" else API_VERSIONS.get(kind, "v1")
+        group, _, version = group_version.rpartition("/")
+        if kind == "StorageClass":
+            return dynamic.Resource("apis", group, version, kind, name="storageclasses")
+        return dynamic.Resource("apis" if group else "api", group, version, kind, namespaced=True, name=f"{kind}s")
+
+    def _kueue_version(self) -> str:
+        """Return the version of Kueue's API that this cluster prefers. Its releases serve different ones."""
+        groups = client.ApisApi(self._api).get_api_versions(_request_timeout=(_CONNECT_SECONDS, _READ_SECONDS)).groups
+        for group in groups:
+            if group.name == _KUEUE:
+                return str(group.preferred_version.group_version)
+        raise _not_installed("Workload")
+
+    def _json(self, method: str, kind: str, name: str = "", **request: Any) -> Object:
+        with self._explaining(kind):
+            data = self._request(method, self._resource(kind), name, _READ_SECONDS, **request).data
         try:
             return dict(json.loads(data))
         except (ValueError, TypeError) as error:
             raise self._unreachable("its answer is not a Kubernetes API server's") from error
 
-    def _request(
-        self,
-        method: str,
-        kind: str,
-        path: str,
-        query: dict[str, Any] | None = None,
-        body: Object | None = None,
-        headers: dict[str, str] | None = None,
-        wait: float | None = _READ_SECONDS,
-    ) -> Any:
-        request = self._api.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Content-Type": "application/json"} | (headers or {}),
-            body=body,
-            auth_settings=["BearerToken"],
+    def _request(self, method: str, resource: dynamic.Resource, name: str, wait: float | None, **request: Any) -> Any:
+        template = resource.path(name="{name}" if name else None, namespace="{namespace}")
+        names = {"name": name, "namespace": self.namespace}  # given apart, so that the library escapes them
+        return self._dynamic.request(
+            method, template, path_params=names, serialize=False, _request_timeout=(_CONNECT_SECONDS, wait), **request
         )
-        response = self._api.call_api(*request, _request_timeout=(_CONNECT_SECONDS, wait)).response
-        if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-            raise self._refusal(kind, response.status, response.data.decode(errors="replace"))
-        return response
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _explaining(self, kind: str) -> Iterator[None]:
+        """Turn the library's errors into ours."""
         try:
             yield
         except (urllib3.exceptions.HTTPError, client.ApiException) as error:
+            if isinstance(error, client.ApiException) and error.status:
+                raise self._refusal(kind, error.status, error.body or "") from error
             cause = getattr(error, "reason", None) or error
             raise self._unreachable(str(getattr(cause, "__cause__", None) or cause)) from error
 
@@ -155,12 +168,12 @@ class Cluster:
             "Check the network, or name another --context."
         )
 
-    def _refusal(self, kind: str, status: int, body: str) -> RefusedError:
+    def _refusal(self, kind: str, status: int, body: str | bytes) -> RefusedError:
         try:
             answer = dict(json.loads(body))
         except (ValueError, TypeError):
             answer = {}
-        message, about = answer.get("message") or body.strip()[:300], answer.get("details") or {}
+        message, about = answer.get("message") or str(body).strip()[:300], answer.get("details") or {}
         if status == HTTPStatus.UNAUTHORIZED:
             return RefusedError(f'The cluster does not accept the credentials of "{self.context}". Log in again.')
         if status == HTTPStatus.FORBIDDEN and " cannot " in message and " resource " in message:
@@ -168,6 +181,6 @@ class Cluster:
         if status == HTTPStatus.NOT_FOUND and about.get("kind") == "namespaces":
             return RefusedError(f'There is no namespace "{self.namespace}". Create it, or name another --namespace.')
         if status == HTTPStatus.NOT_FOUND and not about.get("name") and kind in _OPERATORS:
-            return NotInstalledError(f"This cluster has no CRD for {kind}.\n{_OPERATORS[kind]}")
+            return _not_installed(kind)
         kinds = {"NotFound": AbsentError, "AlreadyExists": ExistsError}
         return kinds.get(answer.get("reason", ""), RefusedError)(f"The cluster refuses the {kind}: {message}")

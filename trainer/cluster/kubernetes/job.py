@@ -26,16 +26,10 @@ class Job:
     infiniband: bool = False
     smoke: bool = False
     launcher: str | None = None
+    pool_option: str = "plain"  # --pool as it was given, with which the claim can be made later
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", self.name) or len(self.name) > _LONGEST_NAME:
-            raise UnfitError(
-                f'"{self.name}" cannot name a job. Give --name up to {_LONGEST_NAME} lower-case letters, digits and '
-                "hyphens, with a letter first and no hyphen last."
-            )
-        for option, value in {"--namespace": self.namespace, "--claim": self.claim, "--secret": self.secret}.items():
-            if value is not None and not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", value):
-                raise UnfitError(f'{option}: "{value}" is not a Kubernetes name: lower-case letters, digits, hyphens.')
+        check_names(self.name, namespace=self.namespace, claim=self.claim, secret=self.secret)
         if self.gpus > self.pool.gpus:
             raise UnfitError(f"--gpus is {self.gpus}, and a node of this pool has {self.pool.gpus}. Add --nodes.")
         if self.infiniband and self.nodes == 1:
@@ -53,5 +47,18 @@ class Job:
         return bool(self.claim or self.nodes > 1 or self.payload.on_volume or not self.payload.remote)
 
 
+def check_names(job_name: str, **options: str | None) -> None:
+    """Refuse a job's name, or an option's value, that Kubernetes would not take."""
+    if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", job_name) or len(job_name) > _LONGEST_NAME:
+        raise UnfitError(
+            f'"{job_name}" cannot name a job. Give --name up to {_LONGEST_NAME} lower-case letters, digits and '
+            "hyphens, with a letter first and no hyphen last."
+        )
+    for option, value in options.items():
+        if value is not None and not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", value):
+            raise UnfitError(f'--{option}: "{value}" is not a Kubernetes name: lower-case letters, digits, hyphens.')
+
+
 def default_name(recipe_name: str, smoke: bool) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", recipe_name.lower()).strip("-") + "-smoke" * smoke
+    name = re.sub(r"[^a-z0-9]+", "-", recipe_name.lower()).strip("-")
+    return f"{name}-smoke" if smoke else name

@@ -27,7 +27,8 @@ def lines(cluster: Cluster, name: str, node: int, follow: bool, tail: int | None
         pod = next((pod for pod in reversed(manage.pods_of(cluster, job)) if manage.node_rank(pod) == node), None)
         last_look = not follow or state in manage.ENDED
         if pod is not None and _has_started(pod):
-            if (uid := pod["metadata"]["uid"]) not in readers:
+            uid = pod["metadata"]["uid"]
+            if uid not in readers:
                 if readers:
                     say(f"{name} has restarted, in a new pod.")
                 readers[uid] = _Reader(None if readers else tail)
@@ -57,7 +58,7 @@ def saved_lines(cluster: Cluster, name: str, node: int, tail: int | None) -> Ite
     if run is None:
         raise UnfitError(f"{name} does not say where its run is. Try: trainer k8s run {name} -f -- logs runs/NAME")
     words = ["logs", f"--node={node}", *([] if tail is None else [f"--tail={tail}"]), "--", run]
-    reader = task.start(cluster, task.Task(name, words, cpus=1, memory_gib=1), "")["metadata"]["name"]
+    reader = task.start(cluster, task.Task(name, words, cpus=0.1, memory_gib=1), "")["metadata"]["name"]
     try:
         yield from lines(cluster, reader, 0, follow=True, tail=None)
         if manage.state_of(manage.require_job(cluster, reader)) == "Failed":
@@ -71,7 +72,7 @@ def _has_started(pod: Object) -> bool:
 
 
 class _Reader:
-    """Servers end a long stream at will. Time stamps let the next one go on with no line lost or repeated."""
+    """Read one pod's log with no line lost or repeated, by its time stamps, since servers end long streams at will."""
 
     def __init__(self, tail: int | None) -> None:
         self._tail, self._done = tail, False

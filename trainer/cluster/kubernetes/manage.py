@@ -3,22 +3,29 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from trainer.cluster.kubernetes.client import Cluster, NoRightsError, NotInstalledError
+from trainer.cluster.kubernetes.client import AbsentError, Cluster, NoRightsError, NotInstalledError
 from trainer.cluster.kubernetes.pod import Object, files_name
-from trainer.cluster.kubernetes.render import MANAGED, QUEUE_LABEL, RUN_ANNOTATION, labels_of, pod_templates
+from trainer.cluster.kubernetes.render import (
+    INDEX_KEY,
+    MANAGED,
+    POOL_ANNOTATION,
+    QUEUE_LABEL,
+    RUN_ANNOTATION,
+    labels_of,
+    pod_templates,
+)
 from trainer.errors import UnfitError
 
-KINDS = ("PyTorchJob", "TrainJob")
+KINDS = ("PyTorchJob", "TrainJob", "Job")
 ENDED = ("Succeeded", "Failed")
 _POD_LABELS = {
     "PyTorchJob": "training.kubeflow.org/job-name",
     "TrainJob": "jobset.sigs.k8s.io/jobset-name",
-    "Job": "batch.kubernetes.io/job-name",
 }
 
 
 def _of_each_kind(look: Callable[[str], list[Object]]) -> list[Object]:
-    """A cluster may have one of the two operators, and a user rights to one. Neither is an error."""
+    """Gather what `look` finds of each kind. A cluster may lack an operator, and a user the rights to some kinds."""
     found, refusals = [], []
     for kind in KINDS:
         try:
@@ -26,30 +33,28 @@ def _of_each_kind(look: Callable[[str], list[Object]]) -> list[Object]:
         except (NotInstalledError, NoRightsError) as error:
             refusals.append(error)
     if len(refusals) == len(KINDS):
-        raise next((error for error in refusals if isinstance(error, NoRightsError)), refusals[0])
+        raise next(error for error in refusals if isinstance(error, NoRightsError))
     return found
 
 
 def all_jobs(cluster: Cluster) -> list[Object]:
-    """Return the training jobs, and then the plain Jobs of `k8s run`."""
+    """Return the training jobs and the Jobs of `k8s run`, but not the Jobs that a TrainJob owns."""
     jobs = _of_each_kind(lambda kind: cluster.all(kind, MANAGED))
-    with suppress(NoRightsError):
-        plain = [job for job in cluster.all("Job", MANAGED) if not job["metadata"].get("ownerReferences")]
-        jobs += [job | {"kind": "Job"} for job in plain]  # a list of a built-in kind leaves that out
-    return jobs
+    return [job for job in jobs if job["kind"] != "Job" or not job["metadata"].get("ownerReferences")]
 
 
 def find_job(cluster: Cluster, name: str) -> Object | None:
-    with suppress(NoRightsError):
-        if is_ours(plain := cluster.get("Job", name), name):
-            return plain
-    return next(iter(_of_each_kind(lambda kind: [job] if (job := cluster.get(kind, name)) else [])), None)
+    """Return the job of this name. Where several kinds have one, ours comes first."""
+
+    def look(kind: str) -> list[Object]:
+        job = cluster.get(kind, name)
+        return [job] if job else []
+
+    return max(_of_each_kind(look), key=lambda job: is_ours(job, name), default=None)
 
 
 def template_of(cluster: Cluster, job: Object) -> Object:
     """Return the template of the job's first pod."""
-    if job["kind"] == "Job":
-        return dict(job["spec"]["template"])
     holder = cluster.get("TrainingRuntime", job["metadata"]["name"]) if job["kind"] == "TrainJob" else job
     if holder is None:
         raise UnfitError(f"The TrainingRuntime of {job['metadata']['name']} is gone. Delete the job, and submit it.")
@@ -58,6 +63,17 @@ def template_of(cluster: Cluster, job: Object) -> Object:
 
 def run_of(job: Object) -> str | None:
     return job.get("metadata", {}).get("annotations", {}).get(RUN_ANNOTATION) or None
+
+
+def pool_of(job: Object) -> str:
+    """Return the --pool with which the job was rendered."""
+    return str(job["metadata"].get("annotations", {}).get(POOL_ANNOTATION, "plain"))
+
+
+def claims_of(pod_spec: Object) -> dict[str, str]:
+    """Return the claims that a pod mounts, by the names of their volumes. The run's is "workspace"."""
+    volumes = [volume for volume in pod_spec.get("volumes", []) if "persistentVolumeClaim" in volume]
+    return {volume["name"]: volume["persistentVolumeClaim"]["claimName"] for volume in volumes}
 
 
 def is_ours(item: Object | None, job_name: str) -> bool:
@@ -83,17 +99,21 @@ def true_conditions(job: Object) -> list[Object]:
 
 def state_of(job: Object) -> str:
     held = {entry["type"] for entry in true_conditions(job)}
-    if held & {"Succeeded", "Complete", "Failed"}:
-        return "Failed" if "Failed" in held else "Succeeded"
+    if held & {"Failed", "FailureTarget"}:  # a Job has the second while its other pods are stopping
+        return "Failed"
+    if held & {"Succeeded", "Complete"}:
+        return "Succeeded"
     if job["spec"].get("runPolicy", job["spec"]).get("suspend"):
         return "Suspended"
     if any(part.get("ready") for part in job.get("status", {}).get("jobsStatus", [job.get("status", {})])):
         return "Running"
+    if job["kind"] == "Job" and job.get("status", {}).get("failed"):
+        return "Restarting"
     return next((state for state in ("Restarting", "Running") if state in held), "Pending")
 
 
 def workloads_of(cluster: Cluster, job: Object) -> list[Object]:
-    """Kueue's records of the job. It undoes a change of `suspend`, so a queued job is stopped through these."""
+    """Return Kueue's records of the job. Kueue undoes a change of `suspend`, so these stop a queued job."""
     with suppress(NotInstalledError):
         if queue_of(job):
             return cluster.all("Workload", {"kueue.x-k8s.io/job-uid": job["metadata"]["uid"]})
@@ -116,16 +136,26 @@ def set_suspended(cluster: Cluster, name: str, suspended: bool) -> None:
 
 
 def delete(cluster: Cluster, name: str) -> None:
-    """The job and what was made for it, but for its claim."""
-    kind = require_job(cluster, name)["kind"]
-    parts = [("ConfigMap", files_name(name)), *([("TrainingRuntime", name)] if kind == "TrainJob" else [])]
-    for part in [(kind, name), *(part for part in parts if is_ours(cluster.get(*part), name))]:
-        cluster.delete(*part)
+    """Delete the job and what was made for it, but not its claim."""
+    job = require_job(cluster, name)
+    parts = [("ConfigMap", files_name(name))]
+    if job["kind"] == "TrainJob":
+        parts.append(("TrainingRuntime", name))
+    if job["spec"].get("completionMode") == "Indexed":
+        parts.append(("Service", name))
+    own = [part for part in parts if is_ours(cluster.get(*part), name)]
+    for part in [(job["kind"], name), *own]:
+        with suppress(AbsentError):  # a part that the job owns goes with it
+            cluster.delete(*part)
 
 
 def pods_of(cluster: Cluster, job: Object) -> list[Object]:
-    """By node, and within a node the oldest first."""
-    pods = cluster.all("Pod", {_POD_LABELS[job["kind"]]: job["metadata"]["name"]})
+    """Return the job's pods by node, and within a node the oldest first."""
+    if job["kind"] == "Job":  # by its id, since the pods of a deleted Job of this name may still be saving
+        labels = job["spec"]["selector"]["matchLabels"]
+    else:
+        labels = {_POD_LABELS[job["kind"]]: job["metadata"]["name"]}
+    pods = cluster.all("Pod", labels)
     return sorted(pods, key=lambda pod: (node_rank(pod), pod["metadata"]["creationTimestamp"]))
 
 
@@ -133,10 +163,12 @@ def node_rank(pod: Object) -> int:
     labels = pod["metadata"]["labels"]
     if labels.get("training.kubeflow.org/replica-type") == "worker":
         return int(labels["training.kubeflow.org/replica-index"]) + 1
-    return int(labels.get("batch.kubernetes.io/job-completion-index", 0))
+    return int(labels.get(INDEX_KEY, 0))
 
 
 def node_count(job: Object) -> int:
-    if job["kind"] != "PyTorchJob":
+    if job["kind"] == "Job":
+        return int(job["spec"].get("completions", 1))
+    if job["kind"] == "TrainJob":
         return int(job["spec"].get("trainer", {}).get("numNodes", 1))
     return sum(replica.get("replicas", 1) for replica in job["spec"]["pytorchReplicaSpecs"].values())

@@ -16,7 +16,9 @@ from trainer.recipe import text
 from trainer.recipe.carry import carry_code
 from trainer.recipe.fields import is_jinja
 from trainer.recipe.load import built_in_recipes, load_recipe, own_overrides
+from trainer.recipe.new_runs import require_fit_for_new_run
 from trainer.recipe.schema import Recipe
+from trainer.recipe.variables import file_variables, value_variables
 from trainer.storage import buckets, hub
 
 VOLUME = "/workspace"  # also the working directory
@@ -33,12 +35,12 @@ class Payload:
     on_volume: list[tuple[str, str]]  # each key whose path must be on the volume already, with that path
     run: str = ""  # the run's directory in the pod
     remote: str | None = None  # its output.remote
-    uses_s3: bool = False
-    uses_vllm: bool = False
+    variables: list[str] | None = None  # to take from the secret; all that it has, where the recipe is not known
+    uses_google: bool = True  # whether it may need Google's credentials, which are a file
 
 
 def input_paths(recipe: Recipe) -> list[tuple[str, str]]:
-    """Each key that names a file or a folder to read, with its value. Addresses and names are left out."""
+    """Return each key that names a file or a folder to read, with its value. Addresses and names are left out."""
     data = recipe.data
     named = [("model.name", recipe.model.name), ("data.chat_template", data.chat_template)]
     named += [("data.train", source.place) for source in data.train_sources()]
@@ -75,6 +77,7 @@ def _exists_here(path: str) -> bool:
 def pack(name: str, overrides: Sequence[str], smoke: bool, mounts: Sequence[dict[str, Any]] = ()) -> Payload:
     """Gather what a pod needs. `mounts` are the pool's, under which it can see paths too."""
     recipe, overrides = load_recipe(name, overrides), own_overrides(overrides)
+    require_fit_for_new_run(recipe)
     writable = [mount for mount in mounts if not mount.get("readOnly")]
     if not _is_on_volume(recipe.output.dir) and not _is_mounted(recipe.output.dir, writable):
         raise UnfitError(
@@ -113,12 +116,12 @@ def pack(name: str, overrides: Sequence[str], smoke: bool, mounts: Sequence[dict
     if smoke:  # which keeps away from the real run, unless an override says otherwise
         run = run if "output.dir" in overridden else f"runs/{recipe.name}-smoke"
         remote = remote if "output.remote" in overridden else None
-    uses_s3 = "s3://" in recipe.model_dump_json()
-    return Payload(recipe.name, words, files, on_volume, run, remote, uses_s3, recipe.objective.samples_on_server)
+    uses_google = "GOOGLE_APPLICATION_CREDENTIALS" in file_variables(recipe)
+    return Payload(recipe.name, words, files, on_volume, run, remote, value_variables(recipe), uses_google)
 
 
 def unseen(key: str, path: str, cause: str) -> UnfitError:
     return UnfitError(
-        f'{key}: "{path}" {cause}.\nName a Hub id or a bucket, or copy it onto a volume (docs/scale/kubernetes.md) '
-        f"and add --claim CLAIM, with {key} set to its path under {VOLUME}."
+        f'{key}: "{path}" {cause}.\nName a Hub id or a bucket, or copy it onto the job\'s volume with '
+        f"`trainer k8s cp SOURCE NAME:PATH`, and set {key} to {VOLUME}/PATH. --claim names a volume that has it."
     )

@@ -1,18 +1,19 @@
-"""The pod that runs on each node, whichever operator starts it."""
+"""The pod that runs on each node, whichever kind of job it belongs to."""
 
 import re
 from typing import Any
 
 from trainer.cluster.kubernetes.job import Job
-from trainer.cluster.kubernetes.payload import FILES, VOLUME
+from trainer.cluster.kubernetes.payload import VOLUME
+from trainer.cluster.kubernetes.pool import OWN_VOLUMES
 from trainer.storage.hub import SECRET_VARIABLE
 
 Object = dict[str, Any]
 
 USER = 10001  # the Dockerfile's
 GRACE_SECONDS = 600  # for the micro-batch under way, and a save
-SECRET_KEYS = ("HF_TOKEN", "WANDB_API_KEY")
-S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_ENDPOINT_URL")
+GOOGLE_KEY = "google-credentials.json"  # in the secret
+TCP_NOTICE = "The nodes will talk over TCP, which is slow for a sharded model. --infiniband joins them by InfiniBand."
 _NO_SIDECAR = {"sidecar.istio.io/inject": "false"}  # it would break the ranks' connections, and outlive them
 
 
@@ -26,9 +27,13 @@ def literal(word: str) -> str:
 
 
 def arguments(job: Job) -> list[str]:
-    """For the image's entrypoint. A `command` would replace that, and with it the reaper of orphans."""
-    flags = ["--smoke"] * job.smoke + ([f"--launcher={job.launcher}"] if job.launcher else [])
-    return [literal(word) for word in ["train", *job.payload.words, *flags]]
+    """Return the words for the image's entrypoint. A `command` would replace that, and its reaper of orphans."""
+    words = ["train", *job.payload.words]
+    if job.smoke:
+        words.append("--smoke")
+    if job.launcher:
+        words.append(f"--launcher={job.launcher}")
+    return [literal(word) for word in words]
 
 
 def ranks_per_node(job: Job) -> int:
@@ -50,14 +55,20 @@ def _environment(job: Job) -> list[Object]:
     # Optional: a public model needs neither, and a pod that waits for a secret would hold its GPUs in silence.
     return variables + [
         {"name": key, "valueFrom": {"secretKeyRef": {"name": job.secret, "key": key, "optional": True}}}
-        for key in SECRET_KEYS + S3_KEYS * job.payload.uses_s3 + ("VLLM_API_KEY",) * job.payload.uses_vllm
-        if key not in job.pool.env
+        for key in job.payload.variables or ()
+        if key not in values | job.pool.env
     ]
 
 
+def uses_tcp(spec: Object, nodes: int) -> bool:
+    """Tell whether a job of such pods has several nodes, and names no other network for NCCL."""
+    network = {entry["name"]: entry.get("value") for entry in spec["containers"][0].get("env", [])}.get("NCCL_NET")
+    return nodes > 1 and network in (None, "Socket")
+
+
 def _resources(job: Job) -> Object:
-    if job.smoke:
-        return {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}}
+    if job.smoke:  # little, so that the smallest of clusters has room for two
+        return {"requests": {"cpu": "500m", "memory": "4Gi"}, "limits": {"memory": "8Gi"}}
     cpus, memory = (max(1, whole * job.gpus // job.pool.gpus) for whole in (job.pool.cpus, job.pool.memory_gib))
     limits = {"memory": f"{memory}Gi", "nvidia.com/gpu": str(job.gpus)}
     if job.infiniband and job.pool.infiniband:
@@ -66,12 +77,12 @@ def _resources(job: Job) -> Object:
 
 
 def _security(job: Job) -> tuple[Object, Object]:
-    """For the pod, and for its container."""
+    """Return the security context of the pod, and that of its container."""
     user: Object = {"runAsNonRoot": True, "runAsUser": USER}
     capabilities = {"drop": ["ALL"]}
     if job.infiniband:
-        # RDMA pins memory, and Kubernetes gives an added capability to root alone. The second lets root go on with
-        # a run that the image's own user began.
+        # RDMA pins memory, which takes IPC_LOCK, and Kubernetes gives an added capability to root alone. Root without
+        # DAC_OVERRIDE could not write where the image's own user has: in a run to resume, a cache, or copied data.
         user, capabilities["add"] = {"runAsUser": 0}, ["IPC_LOCK", "DAC_OVERRIDE"]
     group = {"runAsGroup": USER, "fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}
     return (
@@ -102,15 +113,26 @@ def pod_metadata(job: Job, labels: dict[str, str]) -> Object:
     return {"labels": _NO_SIDECAR | job.pool.labels | labels, "annotations": _NO_SIDECAR | job.pool.annotations}
 
 
-def pod_spec(job: Job, container: Object) -> Object:
-    """`container` holds what is the operator's own: the name, and perhaps a port."""
+def _volumes(job: Job) -> dict[str, Object]:
+    """Return the job's own volumes, by where they are mounted."""
     disk: Object = {"persistentVolumeClaim": {"claimName": job.claim_name}} if job.needs_claim else {"emptyDir": {}}
-    volumes: dict[str, Object] = {
-        VOLUME: {"name": "workspace"} | disk,
-        "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{8 * ranks_per_node(job)}Gi"}},
-    }
+    shared_memory = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{8 * ranks_per_node(job)}Gi"}}
+    sources: dict[str, Object] = {"workspace": disk, "shm": shared_memory}
     if job.payload.files:
-        volumes[FILES] = {"name": "recipe", "configMap": {"name": files_name(job.name)}}
+        sources["recipe"] = {"configMap": {"name": files_name(job.name)}}
+    if job.payload.uses_google:
+        # Where Google's client looks by itself. A variable would name the file even if the secret had none, and so
+        # rule out a workload identity. The folder above is a volume too, or root would own it.
+        items = [{"key": GOOGLE_KEY, "path": "application_default_credentials.json"}]
+        sources["home-config"] = {"emptyDir": {}}
+        sources["google-credentials"] = {"secret": {"secretName": job.secret, "items": items, "optional": True}}
+    return {OWN_VOLUMES[name]: {"name": name} | source for name, source in sources.items()}
+
+
+def pod_spec(job: Job, container: Object) -> Object:
+    """Return the spec of a job's pods. `container` has what the kind of job decides, such as its name and port."""
+    volumes = _volumes(job)
+    mounts = [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()]
     of_pod, of_container = _security(job)
     container = {
         "name": container["name"],
@@ -118,18 +140,22 @@ def pod_spec(job: Job, container: Object) -> Object:
         **pull_policy(job.image),
         **container,
         "workingDir": VOLUME,
-        "env": _environment(job),
+        "env": _environment(job) + container.get("env", []),
         "resources": _resources(job),
-        "volumeMounts": [{"name": it["name"], "mountPath": at} for at, it in volumes.items()] + job.pool.volume_mounts,
+        "volumeMounts": mounts + job.pool.volume_mounts,
         "securityContext": of_container,
         "terminationMessagePolicy": "FallbackToLogsOnError",  # what `trainer k8s status` shows
     }
-    pull_secrets = [{"name": name} for name in job.pool.image_pull_secrets]
-    return {
-        "containers": [container],
-        **({"imagePullSecrets": pull_secrets} if pull_secrets else {}),
-        **({"serviceAccountName": job.pool.service_account} if job.pool.service_account else {}),
-        **({"priorityClassName": job.pool.priority_class} if job.pool.priority_class else {}),
+    if job.payload.variables is None:
+        container["envFrom"] = [{"secretRef": {"name": job.secret, "optional": True}}]
+    spec: Object = {"containers": [container]}
+    if job.pool.image_pull_secrets:
+        spec["imagePullSecrets"] = [{"name": name} for name in job.pool.image_pull_secrets]
+    if job.pool.service_account:
+        spec["serviceAccountName"] = job.pool.service_account
+    if job.pool.priority_class:
+        spec["priorityClassName"] = job.pool.priority_class
+    return spec | {
         "volumes": [*volumes.values(), *job.pool.volumes],
         **_placement(job),
         "terminationGracePeriodSeconds": GRACE_SECONDS,

@@ -12,7 +12,13 @@ from trainer.recipe.schema import Count, Section, Text
 
 BUILT_IN = Path(__file__).parent / "pools"
 _OWN_LABELS = ("app.kubernetes.io/instance", "app.kubernetes.io/managed-by")
-_OWN_VOLUMES = {"workspace": "/workspace", "shm": "/dev/shm", "recipe": "/etc/recipe"}
+OWN_VOLUMES = {
+    "workspace": "/workspace",
+    "shm": "/dev/shm",
+    "recipe": "/etc/recipe",
+    "home-config": "/home/trainer/.config",
+    "google-credentials": "/home/trainer/.config/gcloud",
+}
 
 # Kubernetes wants text where YAML has read `true` or `false`.
 _Value = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)]
@@ -48,20 +54,20 @@ class Pool(Section):
             raise ValueError(f"labels: {taken[0]} is how the job's objects are found. Remove it")
         names = [volume.get("name") for volume in self.volumes]
         for name in names:
-            if not isinstance(name, str) or name in _OWN_VOLUMES or names.count(name) > 1:
-                raise ValueError(f"volumes: each needs a name of its own, other than {', '.join(_OWN_VOLUMES)}")
+            if not isinstance(name, str) or name in OWN_VOLUMES or names.count(name) > 1:
+                raise ValueError(f"volumes: each needs a name of its own, other than {', '.join(OWN_VOLUMES)}")
         for mount in self.volume_mounts:
             if mount.get("name") not in names:
                 raise ValueError(f"volume_mounts: {mount.get('name')!r} is not the name of one of the volumes")
             path = str(mount.get("mountPath", "")).rstrip("/")
-            if not path.startswith("/") or path in _OWN_VOLUMES.values():
-                others = ", ".join(_OWN_VOLUMES.values())
+            if not path.startswith("/") or path in OWN_VOLUMES.values():
+                others = ", ".join(OWN_VOLUMES.values())
                 raise ValueError(f"volume_mounts: {mount['name']} needs an absolute mountPath other than {others}")
         return self
 
 
 def load_pool(name: str) -> Pool:
-    """`name` is a built-in profile or a YAML file, which may start from a built-in one with `extends`."""
+    """Load a built-in profile or a YAML file, which may start from a built-in one with `extends`."""
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.yaml"))}
     path = built_in.get(name, Path(name).expanduser())
     if not path.is_file():

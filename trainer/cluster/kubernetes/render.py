@@ -1,10 +1,13 @@
-"""The objects of a job, in the order in which they are created."""
+"""The objects of a job, and apart from them its claim, so that deleting a job never deletes its run."""
 
-import yaml
+import shlex
+import textwrap
 
 from trainer import errors
 from trainer.cluster.kubernetes.job import Job
 from trainer.cluster.kubernetes.pod import Object, arguments, files_name, pod_metadata, pod_spec, ranks_per_node
+from trainer.cluster.kubernetes.pool import Pool
+from trainer.recipe import text
 
 MANAGED = {"app.kubernetes.io/managed-by": "recipe-trainer"}
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -16,36 +19,71 @@ API_VERSIONS = {
     "StorageClass": "storage.k8s.io/v1",
 }
 RUN_ANNOTATION = "recipe-trainer/run"  # where the job's run and its logs outlive its pods
-_RESTARTS = 1000  # of a TrainJob, preemptions included. What ends a loop is the count of starts in run/deaths.py
+POOL_ANNOTATION = "recipe-trainer/pool"  # its --pool, with which a missing claim is made
+JOB_LABEL = "batch.kubernetes.io/job-name"  # this and the next are Kubernetes' own, on the pods of a Job
+INDEX_KEY = "batch.kubernetes.io/job-completion-index"
+_RESTARTS = 1000  # preemptions included. What ends a loop is the count of starts in run/deaths.py
+TOPOLOGY_VARIABLES = ("PET_NNODES", "PET_NPROC_PER_NODE", "PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NODE_RANK")
+_PORT = 29500
 
 
 def labels_of(job_name: str) -> dict[str, str]:
     return {"app.kubernetes.io/instance": job_name} | MANAGED
 
 
+def _metadata(job_name: str, namespace: str | None, pool: Pool) -> Object:
+    metadata: Object = {"name": job_name}
+    if namespace:
+        metadata["namespace"] = namespace
+    metadata["labels"] = pool.labels | labels_of(job_name)
+    if pool.annotations:
+        metadata["annotations"] = dict(pool.annotations)
+    return metadata
+
+
 def _object(job: Job, kind: str, name: str, labels: dict[str, str] | None = None, **body: object) -> Object:
-    metadata = {"name": name} | ({"namespace": job.namespace} if job.namespace else {})
-    head = {"apiVersion": API_VERSIONS.get(kind, "v1"), "kind": kind}
-    annotations = dict(job.pool.annotations)
-    if kind in ("PyTorchJob", "TrainJob") and job.payload.run:
-        annotations[RUN_ANNOTATION] = job.payload.run if job.needs_claim else str(job.payload.remote)
-    about: Object = {"labels": job.pool.labels | labels_of(job.name) | (labels or {})}
-    return head | {"metadata": metadata | about | ({"annotations": annotations} if annotations else {})} | body
+    metadata = _metadata(job.name, job.namespace, job.pool)
+    metadata["name"] = name
+    metadata["labels"] |= labels or {}
+    if kind in ("PyTorchJob", "TrainJob", "Job"):
+        run = job.payload.run if job.needs_claim else str(job.payload.remote)
+        metadata["annotations"] = job.pool.annotations | {RUN_ANNOTATION: run, POOL_ANNOTATION: job.pool_option}
+    return {"apiVersion": API_VERSIONS.get(kind, "v1"), "kind": kind, "metadata": metadata} | body
 
 
-def _claim(job: Job) -> Object:
-    shared = job.nodes > 1
-    storage_class = job.pool.shared_storage_class if shared else job.pool.storage_class
-    spec = {
-        "accessModes": ["ReadWriteMany" if shared else "ReadWriteOnce"],
-        "resources": {"requests": {"storage": f"{job.pool.storage_gib}Gi"}},
-        **({"storageClassName": storage_class} if storage_class else {}),
+def claim(name: str, namespace: str | None, pool: Pool, nodes: int) -> Object:
+    """Return the claim for a job of this name."""
+    storage_class = pool.shared_storage_class if nodes > 1 else pool.storage_class
+    spec: Object = {
+        "accessModes": ["ReadWriteMany" if nodes > 1 else "ReadWriteOnce"],
+        "resources": {"requests": {"storage": f"{pool.storage_gib}Gi"}},
     }
-    return _object(job, "PersistentVolumeClaim", job.name, spec=spec)
+    if storage_class:
+        spec["storageClassName"] = storage_class
+    metadata = _metadata(name, namespace, pool)
+    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
+
+
+def claim_command(name: str, namespace: str | None, pool: str, nodes: int) -> str:
+    """Return the command that prints that claim."""
+    words = ["trainer", "k8s", "render-claim", name]
+    if nodes > 1:
+        words += ["--nodes", str(nodes)]
+    if pool != "plain":
+        words += ["--pool", pool]
+    if namespace:
+        words += ["--namespace", namespace]
+    return shlex.join(words)
+
+
+def failure_policy() -> Object:
+    """Return the rule by which a Job ends on an exit code that no restart would cure."""
+    final = {"operator": "In", "values": [errors.FAILED, errors.UNFIT]}
+    return {"rules": [{"action": "FailJob", "onExitCodes": final}]}
 
 
 def _queueing(job: Job) -> tuple[dict[str, str], Object]:
-    """Kueue lifts the suspension when it admits the job."""
+    """Return a queued job's labels and its suspension, which Kueue lifts when it admits the job."""
     return ({QUEUE_LABEL: job.queue}, {"suspend": True}) if job.queue else ({}, {})
 
 
@@ -71,13 +109,12 @@ def _pytorchjob(job: Job) -> list[Object]:
 
 
 def _trainjob(job: Job) -> list[Object]:
-    """A TrainJob cannot say when to restart, so it comes with a runtime of its own, which does as ExitCode does."""
-    final = {"containerName": "node", "operator": "In", "values": [errors.FAILED, errors.UNFIT]}
+    """Return a TrainJob with a runtime of its own, since only a runtime can say when to restart."""
     nodes = {
         "metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}},
         "spec": {
             "backoffLimit": 0,
-            "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": final}]},
+            "podFailurePolicy": failure_policy(),
             "template": {
                 "metadata": pod_metadata(job, labels_of(job.name)),
                 "spec": pod_spec(job, {"name": "node"}) | {"restartPolicy": "Never"},
@@ -102,14 +139,48 @@ def _trainjob(job: Job) -> list[Object]:
     ]
 
 
+def _indexed_job(job: Job) -> list[Object]:
+    """Return an Indexed Job that sets what an operator would, and the Service that gives its pods their names."""
+    values = {
+        "PET_NNODES": str(job.nodes),
+        "PET_NPROC_PER_NODE": str(ranks_per_node(job)),
+        "PET_MASTER_ADDR": f"{job.name}-0.{job.name}",
+        "PET_MASTER_PORT": str(_PORT),
+    }
+    variables: list[Object] = [{"name": name, "value": value} for name, value in values.items()]
+    index = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX_KEY}']"}}
+    variables.append({"name": "PET_NODE_RANK", "valueFrom": index})
+    pod = pod_spec(job, {"name": "trainer", "args": arguments(job), "env": variables})
+    labels, suspension = _queueing(job)
+    spec = suspension | {
+        "completionMode": "Indexed",
+        "completions": job.nodes,
+        "parallelism": job.nodes,
+        # By index, since the delay before a new pod doubles with every failure counted, and all nodes fail together.
+        "backoffLimitPerIndex": _RESTARTS,
+        "maxFailedIndexes": 0,
+        "podFailurePolicy": failure_policy(),
+        "podReplacementPolicy": "Failed",  # the old pod holds the run's lock until it has saved
+        "template": {
+            "metadata": pod_metadata(job, labels_of(job.name)),
+            "spec": pod | {"subdomain": job.name, "restartPolicy": "Never"},
+        },
+    }
+    service = {"clusterIP": "None", "selector": {JOB_LABEL: job.name}, "publishNotReadyAddresses": True}
+    return [_object(job, "Service", job.name, spec=service), _object(job, "Job", job.name, labels, spec=spec)]
+
+
 def objects(job: Job) -> list[Object]:
+    """Return what is created for a job and deleted with it, in the order of creation. The job itself is last."""
     files = [_object(job, "ConfigMap", files_name(job.name), data=job.payload.files)] if job.payload.files else []
-    claim = [_claim(job)] if job.needs_claim and not job.claim else []
-    return [*claim, *files, *(_pytorchjob if job.kind == "pytorchjob" else _trainjob)(job)]
+    of_kind = {"pytorchjob": _pytorchjob, "trainjob": _trainjob, "job": _indexed_job}[job.kind]
+    return files + of_kind(job)
 
 
 def pod_templates(item: Object) -> dict[str, Object]:
-    """The pod templates in one object, by role."""
+    """Return the pod templates in one object, by role."""
+    if item["kind"] == "Job":
+        return {"Job": item["spec"]["template"]}
     if item["kind"] == "PyTorchJob":
         return {role: replica["template"] for role, replica in item["spec"]["pytorchReplicaSpecs"].items()}
     if item["kind"] == "TrainingRuntime":
@@ -118,18 +189,16 @@ def pod_templates(item: Object) -> dict[str, Object]:
     return {}
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_text(self, value: str) -> yaml.ScalarNode:
-        """Quotes all that kubectl's YAML reads as a number or a boolean, which is more than PyYAML does."""
-        risky = value.lower() in ("y", "n") or value[:1] in tuple("+-.0123456789")
-        return self.represent_scalar("tag:yaml.org,2002:str", value, "|" if "\n" in value else '"' if risky else None)
+def as_yaml(items: list[Object], header: str = "") -> str:
+    comment = textwrap.indent(header, "# ", lambda line: True)
+    return comment + text.dump_documents(items)
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def manifest(job: Job) -> str:
-    return yaml.dump_all(objects(job), Dumper=_Dumper, sort_keys=False, width=1000)
+def claim_advice(job: Job) -> str:
+    """Say how to create the job's own claim. A job that has none needs no advice."""
+    if job.claim or not job.needs_claim:
+        return ""
+    return (
+        f"The run is kept on the claim {job.name}, which is not in this manifest and so outlives it. Create it once:\n"
+        f"  {claim_command(job.name, job.namespace, job.pool_option, job.nodes)} | kubectl apply -f -\n"
+    )

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from trainer import errors
-from trainer.cluster.kubernetes import manage
+from trainer.cluster.kubernetes import manage, render
 from trainer.cluster.kubernetes.client import Cluster, NoRightsError
-from trainer.cluster.kubernetes.pod import Object
+from trainer.cluster.kubernetes.pod import TCP_NOTICE, Object, uses_tcp
+from trainer.cluster.kubernetes.progress import latest_progress
 from trainer.console import warn
 from trainer.run.logs import EARLIER_START
 
@@ -47,8 +48,29 @@ def status(cluster: Cluster, name: str) -> Object:
         }
         for pod in pods
     ]
-    reasons = [*_job_reasons(cluster, job, pods), *_warnings(job, events)]
-    return summary(job) | {"reasons": list(dict.fromkeys(reasons)), "pods": described}
+    reasons = [*_job_reasons(cluster, job, pods), *_template_reasons(cluster, job), *_warnings(job, events)]
+    progress = latest_progress(cluster, [pod for pod in pods if manage.node_rank(pod) == 0])
+    if manage.state_of(job) in manage.ENDED:
+        progress["seconds_left"] = None
+    return summary(job) | progress | {"reasons": list(dict.fromkeys(reasons)), "pods": described}
+
+
+def _template_reasons(cluster: Cluster, job: Object) -> Iterator[str]:
+    """Yield the claims that the job's pods lack, with or without a pod to wait for them, and a slow network."""
+    try:
+        spec = manage.template_of(cluster, job)["spec"]
+    except errors.UnfitError as error:
+        yield str(error)
+        return
+    nodes = manage.node_count(job)
+    for name in manage.claims_of(spec).values():
+        if cluster.get("PersistentVolumeClaim", name) is None:
+            missing = f"The claim {name} is missing, so no pod can start."
+            command = render.claim_command(name, cluster.namespace, manage.pool_of(job), nodes)
+            is_own = name == job["metadata"]["name"]
+            yield f"{missing} Create it: {command} | kubectl apply -f -" if is_own else missing
+    if uses_tcp(spec, nodes):
+        yield TCP_NOTICE
 
 
 def _job_reasons(cluster: Cluster, job: Object, pods: list[Object]) -> Iterator[str]:
@@ -58,11 +80,15 @@ def _job_reasons(cluster: Cluster, job: Object, pods: list[Object]) -> Iterator[
         workloads = manage.workloads_of(cluster, job)
         if any(not workload["spec"].get("active", True) for workload in workloads):
             yield f"It is held out of the queue {queue} until it is resumed."
+        elif workloads:
+            yield f"It waits in the queue {queue}."
         else:
-            yield f"It waits in the queue {queue}." + " Kueue has not seen it: is Kueue installed?" * (not workloads)
+            yield f"It waits in the queue {queue}. Kueue has not seen it: is Kueue installed?"
         for workload in workloads:
             yield from (c["message"] for c in workload.get("status", {}).get("conditions", []) if c.get("message"))
-    elif state == "Pending" and not pods and not job.get("status"):
+    elif state == "Restarting" and job["kind"] == "Job":
+        yield "Kubernetes replaces a pod after 10 s, and doubles that wait each time, up to 10 minutes."
+    elif state == "Pending" and job["kind"] != "Job" and not pods and not job.get("status"):
         yield "The operator has not acted on it. If this lasts, check that the operator's own pod runs."
 
 
@@ -103,9 +129,8 @@ def _waits_for(cluster: Cluster, pod: Object, events: list[Object]) -> Iterator[
     if pod["status"]["phase"] != "Pending":
         return
     yield from _warnings(pod, [event for event in events if event.get("reason") != "FailedScheduling"])
-    for volume in pod["spec"].get("volumes", []):
-        name = volume.get("persistentVolumeClaim", {}).get("claimName")
-        claim = cluster.get("PersistentVolumeClaim", name) if name else None
+    for name in manage.claims_of(pod["spec"]).values():
+        claim = cluster.get("PersistentVolumeClaim", name)
         if claim and claim["status"].get("phase") != "Bound":
             storage_class = claim["spec"].get("storageClassName") or "none, and the cluster has no default"
             yield f"The claim {name} has no volume yet (storage class: {storage_class})."
@@ -113,6 +138,6 @@ def _waits_for(cluster: Cluster, pod: Object, events: list[Object]) -> Iterator[
 
 
 def _warnings(item: Object, events: list[Object]) -> list[str]:
-    """The latest of each kind."""
+    """Return the latest warning of each kind about an object."""
     own = [event for event in events if event["involvedObject"].get("uid") == item["metadata"]["uid"]]
     return list({event.get("reason"): f"{event.get('reason')}: {event.get('message')}" for event in own}.values())

@@ -4,30 +4,30 @@ import copy
 import json
 import re
 import secrets
+import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kubernetes.utils import parse_quantity
 
-from trainer import errors
-from trainer.cluster.kubernetes import manage, pod, render, submit
-from trainer.cluster.kubernetes.client import Cluster, NotInstalledError
+from trainer.cluster.kubernetes import claims, manage, pod, render, submit
+from trainer.cluster.kubernetes.client import Cluster
 from trainer.cluster.kubernetes.job import Job
 from trainer.cluster.kubernetes.payload import FILES, Payload, pack
 from trainer.cluster.kubernetes.pod import Object
-from trainer.cluster.kubernetes.pool import load_pool
+from trainer.cluster.kubernetes.pool import OWN_VOLUMES, load_pool
 from trainer.console import redact, say
 from trainer.errors import UnfitError
 from trainer.recipe.load import built_in_recipes
 
 _RECIPE_COMMANDS = ("prepare", "bench", "check", "preview", "plan")  # these can come before the run, and its claim
 _COMMANDS = (*_RECIPE_COMMANDS, "eval", "predict", "export", "report", "push", "logs", "doctor")
-_GPUS = {"eval": 1, "predict": 1, "doctor": 1, "bench": None}  # None for all of a node's; other commands get none
+_GPUS = {"eval": 1, "predict": 1, "doctor": 1, "bench": sys.maxsize}  # at most; other commands get none
 _CPUS, _MEMORY_GIB = 16, 64  # without a GPU
 _KEPT_SECONDS = 7 * 24 * 3600
 _GPU = "nvidia.com/gpu"
+_CONTROLLER_LABEL = re.compile(r"(batch\.kubernetes\.io/)?(controller-uid|job-name)")
 
 
 @dataclass(frozen=True)
@@ -41,64 +41,128 @@ class Task:
     claim: str | None = None
     secret: str | None = None
     gpus: int | None = None
-    cpus: int | None = None
+    cpus: float | None = None
     memory_gib: int | None = None
     nodes: int = 1  # of the job to come, for which a new claim is made
 
 
+@dataclass(frozen=True)
+class Base:
+    """What a task builds on: the training job if there is one, a pod like that job's, and a claim yet to be made."""
+
+    owner: Object | None
+    template: Object
+    new_claim: Object | None
+
+    @property
+    def claim_name(self) -> str | None:
+        return manage.claims_of(self.template["spec"]).get("workspace")
+
+
 def start(cluster: Cluster, task: Task, default_image: str, dry_run: bool = False) -> Object:
-    """Create the Job, and return it."""
-    if task.words[0] not in _COMMANDS:
+    """Create the Job for a `trainer` command, and return it."""
+    command = task.words[0]
+    if command not in _COMMANDS:
         raise UnfitError(
-            f'"{task.words[0]}" is not one of {", ".join(_COMMANDS)}.\n'
+            f'"{command}" is not one of {", ".join(_COMMANDS)}.\n'
             "Write it like `trainer k8s run NAME -- eval runs/NAME`. To train, use `trainer k8s submit`."
         )
-    owner = None
-    with suppress(NotInstalledError):
-        owner = manage.find_job(cluster, task.name)
-    owner = owner if manage.is_ours(owner, task.name) else None
+    owner = find_owner(cluster, task.name)
+    words, payload = _shipped(task, manage.template_of(cluster, owner) if owner else None)
+    base = base_of(cluster, task, owner, payload, default_image, may_create_claim=command in _RECIPE_COMMANDS)
+    if command not in ("bench", "logs"):
+        require_volume(task, base)
+    job = job_of(cluster, replace(task, words=words), base, has_files=bool(payload.files))
+    return create(cluster, job, base, payload.files, dry_run)
+
+
+def find_owner(cluster: Cluster, name: str) -> Object | None:
+    job = manage.find_job(cluster, name) if name else None
+    return job if manage.is_ours(job, name) else None
+
+
+def base_of(
+    cluster: Cluster, task: Task, owner: Object | None, payload: Payload, default_image: str, may_create_claim: bool
+) -> Base:
+    """Return the owner's pod. Where there is no owner, or options replace its own, make one as `submit` would."""
     template = manage.template_of(cluster, owner) if owner else None
-    words, payload = _shipped(task, template)
-    claims: list[Object] = []
-    if template is None or task.pool or task.claim or task.secret:
-        template, claims = _from_options(cluster, task, payload, template, default_image)
-    if _claim_of(template) is None and task.words[0] not in ("bench", "logs"):
+    own_claim = manage.claims_of(template["spec"]).get("workspace") if template else None
+    lacks_claim = own_claim == task.name and cluster.get("PersistentVolumeClaim", task.name) is None
+    inherits = template is not None and not (task.pool or task.claim or task.secret)
+    if template and inherits and not lacks_claim:
+        return Base(owner, template, None)
+
+    # A job that was applied without its claim says what kind of claim it needs.
+    pool = load_pool(task.pool or (manage.pool_of(owner) if owner and lacks_claim else "plain"))
+    job = Job(
+        payload=replace(payload, files={}, remote=None),
+        pool=pool,
+        name=task.name,
+        image=template["spec"]["containers"][0]["image"] if template else default_image,
+        kind="job",
+        nodes=max(task.nodes, manage.node_count(owner) if owner and lacks_claim else 1),
+        gpus=pool.gpus,
+        secret=task.secret or "trainer-secrets",
+        claim=task.claim or (None if lacks_claim else own_claim),
+    )
+    if not may_create_claim and not job.claim and cluster.get("PersistentVolumeClaim", job.name) is None:
+        missing = "no claim" if owner else "neither a job nor a claim"
+        raise UnfitError(f'There is {missing} "{task.name}" in {cluster.namespace}. Name a volume with --claim.')
+    new_claim = claims.to_create(cluster, job)
+    if template is None or not inherits:
+        template = render.objects(job)[-1]["spec"]["template"]
+    return Base(owner, template, new_claim)
+
+
+def require_volume(task: Task, base: Base) -> None:
+    if base.claim_name is None:
         raise UnfitError(
-            f"{task.name} has no volume: its run is in {manage.run_of(owner or {})}. Name a volume with --claim, or "
-            "fetch the run to a machine of your own with its `trainer train` command."
+            f"{task.name} has no volume: its run is in {manage.run_of(base.owner or {})}. Name a volume with --claim, "
+            "or fetch the run to a machine of your own with its `trainer train` command."
         )
 
+
+def job_of(cluster: Cluster, task: Task, base: Base, has_files: bool) -> Object:
+    """Return the Job that runs the task's words."""
     name = f"{task.name}-{task.words[0]}-{secrets.token_hex(2)}"
-    spec = _pod(template["spec"], task, words, name if payload.files else None)
-    if owner is not None:
-        _follow_the_volume(cluster, owner, spec, _claim_of(template))
-    labels = template["metadata"].get("labels", {}) | render.labels_of(name)
-    metadata = {"labels": labels, "annotations": template["metadata"].get("annotations", {})}
-    final = {"operator": "In", "values": [errors.FAILED, errors.UNFIT]}
-    body: Object = {
+    spec = _pod(base.template["spec"], task, name if has_files else None)
+    if base.owner is not None:
+        _follow_the_volume(cluster, base.owner, spec, base.claim_name)
+    inherited = base.template["metadata"]
+    # Kubernetes adds labels of its own to a Job's template, by which that Job would take this pod for its own.
+    labels = {key: value for key, value in inherited.get("labels", {}).items() if not _CONTROLLER_LABEL.fullmatch(key)}
+    metadata = {"labels": labels | render.labels_of(name), "annotations": inherited.get("annotations", {})}
+    job_spec = {
         "backoffLimit": 3,
-        "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": final}]},
+        "podFailurePolicy": render.failure_policy(),
         "ttlSecondsAfterFinished": _KEPT_SECONDS,
         "template": {"metadata": metadata, "spec": spec},
     }
-    queue = {render.QUEUE_LABEL: queued} if owner and (queued := manage.queue_of(owner)) and _gpus(spec) else {}
-    about = metadata | {"name": name, "labels": labels | queue}
-    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": about, "spec": body | {"suspend": bool(queue)}}
+    job: Object = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata | {"name": name}, "spec": job_spec}
+    queue = manage.queue_of(base.owner) if base.owner else None
+    if queue and _gpus(spec):
+        job["metadata"]["labels"] = metadata["labels"] | {render.QUEUE_LABEL: queue}
+        job_spec["suspend"] = True
+    return job
 
-    submit.try_pod(cluster, task.name, task.words[0], body["template"])
-    for item in (*claims, job):
-        cluster.create(item, dry_run=True)
+
+def create(cluster: Cluster, job: Object, base: Base, files: dict[str, str], dry_run: bool = False) -> Object:
+    """Create a task's Job, its files and a missing claim, once the server has accepted them. Return the Job."""
+    name = job["metadata"]["name"]
+    submit.try_pod(cluster, name, "Job", job["spec"]["template"])
+    cluster.create(job, dry_run=True)
     if dry_run:
         return job
-    for claim in claims:
-        cluster.create(claim)
-        say(f"Created the claim {task.name}, which a job of that name will use.")
+    if base.new_claim:
+        cluster.create(base.new_claim)
+        say(f"Created the claim {base.claim_name}, which a job of that name will use.")
     created = cluster.create(job)
-    if payload.files:  # owned by the Job, so that it goes with it
+    if files:  # owned by the Job, so that they go with it
         owners = [{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": created["metadata"]["uid"]}]
-        about = {"name": pod.files_name(name), "labels": labels, "ownerReferences": owners}
+        labels = job["spec"]["template"]["metadata"]["labels"]
+        metadata = {"name": pod.files_name(name), "labels": labels, "ownerReferences": owners}
         try:
-            cluster.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": about, "data": payload.files})
+            cluster.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": files})
         except UnfitError:
             cluster.delete("Job", name)
             raise
@@ -113,55 +177,28 @@ def _shipped(task: Task, template: Object | None) -> tuple[list[str], Payload]:
     if command not in _RECIPE_COMMANDS or recipe is None:
         if redact(written := json.dumps(rest, ensure_ascii=False)) != written:
             raise UnfitError("The command holds a credential, which the job would show. Use the secret.")
-        return [command, *rest], Payload(task.name, [], {}, [], uses_s3=True)
+        return [command, *rest], Payload(task.name, [], {}, [])
     inherited = template["spec"]["containers"][0]["volumeMounts"] if template and not task.pool else []
-    mounts = [mount for mount in inherited if mount["name"] not in ("workspace", "shm", "recipe")]
+    mounts = [mount for mount in inherited if mount["name"] not in OWN_VOLUMES]
     payload = pack(recipe, overrides, "--smoke" in rest, load_pool(task.pool).volume_mounts if task.pool else mounts)
     flags = [word for word in rest if word not in (recipe, "--config", *overrides)]
     return [command, *payload.words, *flags], payload
-
-
-def _claim_of(template: Object) -> str | None:
-    workspace = next(volume for volume in template["spec"]["volumes"] if volume["name"] == "workspace")
-    return workspace.get("persistentVolumeClaim", {}).get("claimName") or None
-
-
-def _from_options(
-    cluster: Cluster, task: Task, payload: Payload, owners: Object | None, default_image: str
-) -> tuple[Object, list[Object]]:
-    """Return the template of a job with these options, and its claim if that is yet to be made."""
-    pool = load_pool(task.pool or "plain")
-    job = Job(
-        payload=Payload(payload.name, [], {}, payload.on_volume, uses_s3=payload.uses_s3),
-        pool=pool,
-        name=task.name,
-        image=owners["spec"]["containers"][0]["image"] if owners else default_image,
-        kind="pytorchjob",
-        nodes=task.nodes,
-        gpus=pool.gpus,
-        secret=task.secret or "trainer-secrets",
-        claim=task.claim or (_claim_of(owners) if owners else None),
-    )
-    *claims, main = render.objects(job)
-    if submit.has_claim(cluster, job):
-        claims = []
-    elif task.words[0] not in _RECIPE_COMMANDS:
-        raise UnfitError(f'There is neither a job nor a claim "{task.name}" in {cluster.namespace}. Add --claim.')
-    return render.pod_templates(main)["Master"], claims
 
 
 def _gpus(spec: Object) -> int:
     return int(spec["containers"][0]["resources"].get("limits", {}).get(_GPU, 0))
 
 
-def _pod(training: Object, task: Task, words: list[str], files_of: str | None) -> Object:
+def _pod(training: Object, task: Task, files_of: str | None) -> Object:
+    """Return the spec of a training pod, changed to run the task alone, with the task's share of the node."""
     spec: Object = copy.deepcopy(training) | {"restartPolicy": "Never"}
+    spec.pop("subdomain", None)
     container, offered = spec["containers"][0], _gpus(spec)
-    usual = _GPUS.get(words[0], 0)
-    gpus = task.gpus if task.gpus is not None else offered if usual is None else min(usual, offered)
-    requests = container["resources"]["requests"]
+    usual = min(_GPUS.get(task.words[0], 0), offered)
+    gpus = usual if task.gpus is None else task.gpus
+    sizes = container["resources"]["requests"] | container["resources"].get("limits", {})
     share = gpus / offered if gpus and offered else 1
-    cpus, memory = (float(parse_quantity(requests[key])) * share for key in ("cpu", "memory"))
+    cpus, memory = (float(parse_quantity(sizes[key])) * share for key in ("cpu", "memory"))
     if not gpus:
         spec.pop("affinity", None)  # any node will do
         cpus, memory = min(cpus, _CPUS), min(memory, _MEMORY_GIB * 2**30)
@@ -170,12 +207,13 @@ def _pod(training: Object, task: Task, words: list[str], files_of: str | None) -
     container |= {
         "name": "trainer",
         "image": task.image or container["image"],
-        "args": [pod.literal(word) for word in words],
+        "args": [pod.literal(word) for word in task.words],
         "resources": {"requests": {"cpu": str(task.cpus or max(1, int(cpus)))} | limits, "limits": limits},
     }
     own = {"TRAINER_IMAGE": container["image"], "TRAINER_GPUS": str(gpus)}
     own |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
-    container["env"] = [entry for entry in container["env"] if entry["name"] not in (*own, "NCCL_NET")]
+    dropped = (*own, "NCCL_NET", *render.TOPOLOGY_VARIABLES)
+    container["env"] = [entry for entry in container["env"] if entry["name"] not in dropped]
     container["env"] += [{"name": name, "value": value} for name, value in own.items()]
     if task.image:
         container.pop("imagePullPolicy", None)

@@ -1,0 +1,185 @@
+"""A real cluster of one node: the control plane, containerd, a kubelet and CoreDNS, in namespaces of their own.
+
+Its network has no way out. The tests reach its API server through a relay on the machine's loopback.
+"""
+
+import ctypes
+import json
+import os
+import socket
+import socketserver
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster.live.control_plane import TOOLS, ControlPlane, eventually
+from tests.docker.engine import PATH, PROGRAMS
+from tests.docker.image import Image
+
+NAME, ADDRESS = "node", "10.88.0.1"
+IMAGE = "recipe-trainer:under-test"
+PACKAGES = TOOLS.parent.resolve() / "node"  # scripts/cluster-tools.sh unpacks them
+OFFERS = {"nvidia.com/gpu": "16", "rdma/rdma_shared_device_a": "4"}  # numbers alone, with no devices behind them
+SOCKET = "/run/containerd/containerd.sock"
+CTR = ["ctr", f"--address={SOCKET}", "--namespace=k8s.io"]
+CONTAINERD = """\
+version = 2
+root = "{folder}/containerd"
+disabled_plugins = [
+  "io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs", "io.containerd.snapshotter.v1.btrfs",
+  "io.containerd.snapshotter.v1.devmapper", "io.containerd.snapshotter.v1.zfs",
+]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "docker.io/library/sandbox:1"
+restrict_oom_score_adj = true
+disable_apparmor = true
+disable_hugetlb_controller = true
+cni = {{ bin_dir = "{packages}/usr/lib/cni", conf_dir = "{folder}/cni" }}
+"""
+COREFILE = """\
+. {{
+    bind {address}
+    kubernetes cluster.local {{
+        kubeconfig {kubeconfig} admin
+    }}
+}}
+"""
+
+
+def require_a_machine_for_a_node():
+    if os.geteuid() != 0:
+        pytest.skip("a Kubernetes node of the tests' own needs root")
+    if not (PACKAGES.is_dir() and PROGRAMS.is_dir()):
+        pytest.skip(
+            "a Kubernetes node needs Debian's containerd and network plug-ins, which `make test-cluster` unpacks"
+        )
+    trial = subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True, text=True)
+    if trial.returncode:
+        pytest.skip(f"a Kubernetes node needs namespaces of its own, which this machine refuses: {trial.stderr}")
+
+
+class NodeCluster(ControlPlane):
+    controllers = (
+        "persistentvolume-binder-controller,persistentvolumeclaim-protection-controller,job-controller,"
+        "garbage-collector-controller,endpointslice-controller,endpoints-controller"
+    )
+
+    def start_node(self, image):
+        self._open_namespaces()
+        self.start().start_controllers()
+        self._start_containerd(image)
+        self._start_kubelet()
+        (self.folder / "Corefile").write_text(COREFILE.format(address=ADDRESS, kubeconfig=self.kubeconfig))
+        self.run("coredns", "-conf=Corefile")
+        eventually(lambda: self.kubectl("get", "node", NAME, check=False).returncode == 0)
+        self.kubectl("wait", "--for=condition=Ready", f"node/{NAME}", "--timeout=180s")
+        offers = json.dumps({"status": {"capacity": OFFERS}})
+        self.kubectl("patch", "node", NAME, "--subresource=status", "--type=merge", f"--patch={offers}")
+        self.kubectl("wait", "--for=jsonpath={.status.allocatable.nvidia\\.com/gpu}", f"node/{NAME}", "--timeout=60s")
+        return self
+
+    def _open_namespaces(self):
+        namespaces = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        line = [*namespaces, Path(__file__).with_name("node.sh"), self.folder, ADDRESS]
+        holder = subprocess.Popen(line, env={"PATH": PATH}, stderr=subprocess.PIPE, text=True)
+        self.callback(holder.communicate)
+        self.callback(holder.kill)  # and with it every process of the node
+        eventually(lambda: (self.folder / "ready").exists() or holder.poll() is not None)
+        if holder.returncode is not None:
+            pytest.skip(f"a Kubernetes node cannot start here: {holder.stderr.read()}")
+        (first,) = psutil.Process(holder.pid).children()
+        self.enter = ["nsenter", f"--target={first.pid}", "--net", "--mount", "--pid", f"--wdns={self.folder}"]
+        self.enter += ["env", f"PATH={PATH}"]
+        relay = self.enter_context(_Relay(self.port, first.pid))
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        self.callback(relay.shutdown)
+
+    def _start_containerd(self, image):
+        addresses = {"type": "host-local", "subnet": f"{ADDRESS}/24".replace(".1/", ".0/")}
+        network = {"cniVersion": "0.4.0", "name": "pods", "type": "bridge", "bridge": "pods", "ipam": addresses}
+        (self.folder / "cni").mkdir()
+        (self.folder / "cni/pods.conf").write_text(json.dumps(network))
+        (self.folder / "containerd.toml").write_text(CONTAINERD.format(folder=self.folder, packages=PACKAGES))
+        self.run(PROGRAMS / "usr/bin/containerd", "--config=containerd.toml")
+        self.callback(self._remove_containers)
+        eventually(lambda: self.ctr("version").returncode == 0)
+        (self.folder / "empty").mkdir()  # an overlay needs two layers
+        sandbox = Image({"Entrypoint": ["/bin/busybox", "sleep", "1000000"]}, [PACKAGES, self.folder / "empty"])
+        for name, content in {"sandbox:1": sandbox, IMAGE: image}.items():
+            content.load_into_containerd(name, self.enter, CTR, self.folder / "containerd")
+
+    def _remove_containers(self):
+        """Have runc remove what still runs, since its cgroups would outlive the namespaces."""
+        self.ctr("tasks", "delete", "--force", *self.ctr("tasks", "list", "--quiet").stdout.split())
+
+    def _start_kubelet(self):
+        config = {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "containerRuntimeEndpoint": f"unix://{SOCKET}",
+            "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+            "authorization": {"mode": "AlwaysAllow"},
+            "clusterDNS": [ADDRESS],
+            "clusterDomain": "cluster.local",
+            "resolvConf": "",
+            "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+            # These leave the machine's kernel settings, cgroups, firewall and disk alone.
+            "protectKernelDefaults": True,
+            "cgroupsPerQOS": False,
+            "enforceNodeAllocatable": [],
+            "failSwapOn": False,
+            "oomScoreAdj": 0,
+            "makeIPTablesUtilChains": False,
+            "imageGCHighThresholdPercent": 100,
+            "evictionHard": {"memory.available": "1Mi"},
+            "localStorageCapacityIsolation": False,  # measuring it would walk through the whole image
+        }
+        (self.folder / "kubelet.json").write_text(json.dumps(config))
+        self.run(
+            "kubelet",
+            f"--config=kubelet.json --kubeconfig={self.kubeconfig} --hostname-override={NAME} --node-ip={ADDRESS} "
+            "--node-labels=nvidia.com/gpu.product=NVIDIA-H200",
+        )
+
+    def ctr(self, *words):
+        return subprocess.run([*self.enter, *CTR, *words], capture_output=True, text=True)
+
+
+class _Relay(socketserver.ThreadingTCPServer):
+    """Passes connections to a port of the machine's loopback on to the same port in the network of a process."""
+
+    daemon_threads = True
+
+    def __init__(self, port, pid):
+        super().__init__(("127.0.0.1", port), socketserver.BaseRequestHandler)
+        self.pid = pid
+
+    def finish_request(self, outer, _):
+        with ThreadPoolExecutor(1) as thread:
+            inner = thread.submit(socket_in_network_of, self.pid).result()
+            with inner, suppress(ConnectionRefusedError):
+                inner.connect(self.server_address)
+                answers = thread.submit(_pass_on, inner, outer)
+                _pass_on(outer, inner)
+                answers.result()
+
+
+def socket_in_network_of(pid):
+    """Return a new socket in the network of a process. The calling thread stays in that network."""
+    with Path(f"/proc/{pid}/ns/net").open("rb") as network:
+        if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), 0):
+            raise OSError(ctypes.get_errno(), "setns")
+    return socket.socket()
+
+
+def _pass_on(source, target):
+    with suppress(OSError):
+        while data := source.recv(2**20):
+            target.sendall(data)
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_RDWR)
