@@ -13,11 +13,12 @@ from tests.support import model_hub
 from tests.support.oracle import plain_model
 from tests.support.processes import trainer
 from tests.support.runs import chats, column, tiny_recipe
-from tests.support.thoughts import Setup
+from tests.support.thoughts import Setup, tokens
 from trainer.errors import UnfitError
 from trainer.model.loading import load
 from trainer.model.loading.source import find_model
 from trainer.objectives import objective_for
+from trainer.objectives.quiet_star.objective import advantages_of, rewards_of
 from trainer.objectives.quiet_star.thought_parts import FILE, stored_name
 from trainer.recipe.load import load_recipe
 from trainer.recipe.schema import Model, QuietStar
@@ -66,6 +67,18 @@ def test_the_authors_layout_keeps_its_mixer_and_never_thinks_its_marker_tokens(f
     thinker = attached("theirs")
     assert_same_parts({stored_name(name): value for name, value in thinker.named_parameters()}, parts)
     assert sorted(thinker.sampler.banned) == [1024, 1025]
+
+
+def test_the_policy_loss_leaves_out_the_tokens_that_are_never_sampled():
+    own = Setup("mistral", n_passes=2)
+    own.thinker.sampler.banned = list(range(512, 1024))
+    predictions = own.predict([tokens(range(20, 32))])
+    logits = predictions.before_thoughts @ own.model.get_output_embeddings().weight[:512].T / 3
+    likelihoods = logits.log_softmax(-1).gather(-1, predictions.thoughts[..., None]).squeeze(-1).mean(2)
+    expected = -(advantages_of(rewards_of(predictions)).clamp(min=0) * likelihoods).mean(1).sum()
+
+    assert expected > 0
+    torch.testing.assert_close(own.objective.sums_of(own.scorer, predictions)["policy_loss"], expected)
 
 
 def test_a_checkpoint_that_lacks_a_part_is_refused_unless_that_part_is_off():

@@ -90,7 +90,11 @@ class QuietStar(Objective):
         scored[0, 0] = True  # sharded ranks must all pass through the head, forwards and backwards
         at = scored.nonzero(as_tuple=True)
         log_probabilities = self.thinker.log_probabilities(
-            scorer, predictions.before_thoughts[at], predictions.thoughts[at], POLICY_TEMPERATURE
+            scorer,
+            predictions.before_thoughts[at],
+            predictions.thoughts[at],
+            POLICY_TEMPERATURE,
+            self.thinker.sampler.banned,
         )
         return torch.zeros_like(advantages).index_put(at, -advantages[at] * log_probabilities.mean(1))
 

@@ -19,6 +19,8 @@ from trainer.objectives.quiet_star.thought_parts import Markers, Mixer, Vocabula
 from trainer.objectives.quiet_star.thought_sampling import Sampler, folded, pass_keys
 from trainer.recipe.schema import QuietStar
 
+_BANNED_LOGIT = -1e4  # finite, since a whole tile of the vocabulary may be banned
+
 
 def require_branching(model: Any) -> None:
     config, capabilities = model.config, capabilities_of(model.config)
@@ -56,15 +58,16 @@ class Predictions:
 
 
 @dataclass(frozen=True)
-class _DetachedHead:
+class _HeadView:
     """Reads the weight when asked, since under ZeRO-3 it is whole only inside the scorer's head."""
 
     layer: Any
-    bias = None  # no family that branches has one
+    detached: bool
+    bias: Tensor | None = None  # no family that branches has one of its own
 
     @property
     def weight(self) -> Tensor:
-        return self.layer.weight.detach()
+        return self.layer.weight.detach() if self.detached else self.layer.weight
 
 
 class Thinker(nn.Module):
@@ -143,10 +146,15 @@ class Thinker(nn.Module):
         losses = spread(base_loss[own_score, None]), spread(thought_loss)
         return Predictions(branches, thoughts, before, *losses, spread(weight))
 
-    def log_probabilities(self, scorer: Scorer, hidden: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
-        """Score tokens through the head, as everything but the base loss sees it."""
-        layer, softcap = scorer.model.get_output_embeddings(), softcap_of(scorer.model)
-        layer = _DetachedHead(layer) if self.settings.optimize_lm_head_only_at_start else layer
+    def log_probabilities(
+        self, scorer: Scorer, hidden: Tensor, tokens: Tensor, temperature: float = 1.0, banned: Sequence[int] = ()
+    ) -> Tensor:
+        """Score tokens through the head, as everything but the base loss sees it, among all but the `banned`."""
+        softcap, bias = softcap_of(scorer.model), None
+        if banned:
+            bias = torch.zeros(scorer.text_config.vocab_size, device=hidden.device)
+            bias[list(banned)] = _BANNED_LOGIT
+        layer = _HeadView(scorer.model.get_output_embeddings(), self.settings.optimize_lm_head_only_at_start, bias)
         hidden = hidden.flatten(0, -2) / temperature
         return scorer.head(hidden, tokens.flatten(), layer, softcap and softcap / temperature).view(tokens.shape)
 
