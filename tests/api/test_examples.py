@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from tests.support.oracle import answer_log_probabilities, corpus_of, reloaded
 from tests.support.processes import ROOT, trainer
 from tests.support.runs import column, manifest, tiny_recipe
+from trainer.recipe.load import load_recipe
 
 
 def printed_by(script, argument, monkeypatch, capsys):
@@ -42,6 +45,12 @@ def test_from_rows(monkeypatch, capsys):
 def test_the_manuals_plugins():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "guides" / "plugins.md").read_text(), re.DOTALL)
     Path("manual.py").write_text("\n".join(blocks))
-    trainer("train", tiny_recipe(objective={"type": "focal", "gamma": 0}), "plugins=manual.py").ok()
+    # A random model gives each token about 1/1024, so only a large gamma makes the weights differ from 1.
+    recipe = tiny_recipe(objective={"type": "focal", "gamma": 500})
+    trainer("train", recipe, "plugins=manual.py").ok()
 
-    assert column("run", "loss") == pytest.approx(column("run", "nll")) and len(column("run", "eval_bits")) == 2
+    model, held_out = reloaded("run"), corpus_of(load_recipe(tiny_recipe())).held_out
+    scores = torch.cat([answer_log_probabilities(model, held_out[at][0]) for at in range(len(held_out))]).double()
+    focal, nll = -((1 - scores.exp()) ** 500 * scores).mean().item(), -scores.mean().item()
+    assert column("run", "eval_loss")[-1] == pytest.approx(focal, rel=1e-3) and focal < 0.8 * nll
+    assert column("run", "eval_nll")[-1] == pytest.approx(nll, rel=1e-4) and len(column("run", "eval_bits")) == 2
