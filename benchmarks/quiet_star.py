@@ -24,6 +24,7 @@ from trainer.inference.models import Models
 from trainer.inference.result import Result
 from trainer.inference.thinking import Thinking
 from trainer.model import adapters
+from trainer.model.capabilities import capabilities_of
 from trainer.model.scorer import Batch, Scorer
 from trainer.objectives.quiet_star.objective import POLICY_TEMPERATURE, QuietStar, advantages_of
 from trainer.objectives.quiet_star.thought_parts import Vocabulary
@@ -59,7 +60,9 @@ def text(length: int) -> Tokens:
 
 
 def parallel(model: Any, objective: QuietStar, sequence: Tokens) -> float:
-    sums, _ = objective.sums(Scorer(model), Batch([sequence], True, True, [True], SEED), torch.device("cpu"))
+    sums, _ = objective.sums(
+        Scorer(model, capabilities_of(model.config)), Batch([sequence], True, True, [True], SEED), torch.device("cpu")
+    )
     counts = objective.counts([(sequence,)])
     loss = sum(sums[name] * figure.weight / counts[figure.per] for name, figure in objective.metrics.items())
     loss.backward()
@@ -135,7 +138,7 @@ def held_out_losses(run: Path, data: str) -> None:
     split = find_held_out(result, data).split
     sequences = [sequence for position in range(len(split)) for sequence in split[position]]
     with Models(result).use("tuned") as model:
-        thinking, scorer = Thinking(result, model), Scorer(model)
+        thinking, scorer = Thinking(result, model), Scorer(model, capabilities_of(model.config))
         thought = -np.array([thinking.log_likelihoods(scorer, [sequence], False)[0] for sequence in sequences])
         plain = -np.array([float(scorer(Batch([one], True, False), model.device)[0].sum()) for one in sequences])
     targets = sum(sequence.targets for sequence in sequences)

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from trainer.data.examples import Tokens
 from trainer.model import adapters, experts
 from trainer.model.attention.latent import expand_kv
+from trainer.model.capabilities import capabilities_of
 from trainer.model.kernels import fused
 from trainer.model.loading import load
 from trainer.model.loading.source import find_architecture
@@ -128,7 +129,9 @@ def count(layers, tokens):
                 child.expand_kv = partial(expand_kv, child)
             elif name == "experts":
                 child.weighted_activation = traffic.one_kernel("activations", experts.weighted_activation)
-    scorer = Scorer(model, lambda query, key, value, *_: Attention.apply(query, key, value))
+    scorer = Scorer(
+        model, capabilities_of(model.config), lambda query, key, value, *_: Attention.apply(query, key, value)
+    )
     scorer.head.forward = lambda hidden, *_, **__: hidden[:, 0]
     batch = Batch([Tokens(np.ones(tokens, dtype=np.int64), np.arange(tokens) > 0)], True, False)
     with traffic:

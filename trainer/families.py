@@ -1,7 +1,7 @@
-"""What is known about each architecture, in one table. A new family is one row."""
+"""The built-in families and the built-in recipes' models. Any other architecture is found out by the probe."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,24 +19,14 @@ class Miniature:
 
 @dataclass(frozen=True)
 class Family:
-    """`layout` is "forest" where tests show that packed examples stay apart, and "single" for one a forward."""
+    """An architecture that every objective is tested on, and that therefore needs no probe."""
 
     model_types: tuple[str, ...]
-    attention: tuple[str, ...]
-    mlp: tuple[str, ...]
     miniature: Miniature
-    layout: Literal["forest", "single"] = "forest"
-    experts: str | None = None  # the module with the routed experts' fused weights
+    has_experts: bool = False
     fp32_router: str | None = None  # its class. In bf16 it would choose other experts than it does at inference
-    norm_offset: float = 0.0  # its RMS norms scale by this plus their weight
 
 
-def _within(parent: str, *names: str) -> tuple[str, ...]:
-    return tuple(f"{parent}.{name}" for name in names)
-
-
-_QKVO = _within("self_attn", "q_proj", "k_proj", "v_proj", "o_proj")
-_GATED = ("gate_proj", "up_proj", "down_proj")
 _SMALL = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -49,8 +39,6 @@ _CHATML = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 FAMILIES = {
     "llama": Family(
         model_types=("llama",),
-        attention=_QKVO,
-        mlp=_within("mlp", *_GATED),
         miniature=Miniature(
             "llama",
             _SMALL,
@@ -65,17 +53,12 @@ FAMILIES = {
     ),
     "mistral": Family(
         model_types=("mistral",),
-        attention=_QKVO,
-        mlp=_within("mlp", *_GATED),
         miniature=Miniature(
             "mistral", _SMALL | {"sliding_window": 48}, "mistral", ("<s>", "</s>"), bos="<s>", eos="</s>"
         ),
     ),
     "gemma3": Family(
         model_types=("gemma3", "gemma3_text"),
-        norm_offset=1.0,
-        attention=_QKVO,
-        mlp=_within("mlp", *_GATED),
         miniature=Miniature(
             "gemma3",
             _SMALL
@@ -102,10 +85,8 @@ FAMILIES = {
     ),
     "glm4_moe_lite": Family(
         model_types=("glm4_moe_lite",),
-        attention=_within("self_attn", "q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"),
-        mlp=_within("mlp", *_GATED) + _within("shared_experts", *_GATED),
         fp32_router="Glm4MoeLiteTopkRouter",
-        experts="mlp.experts",
+        has_experts=True,
         miniature=Miniature(
             "glm4_moe_lite",
             _SMALL
@@ -131,10 +112,7 @@ FAMILIES = {
     ),
     "qwen3_5_moe": Family(
         model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
-        attention=_QKVO + _within("linear_attn", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"),
-        mlp=_within("shared_expert", *_GATED),
-        experts="mlp.experts",
-        norm_offset=1.0,
+        has_experts=True,
         miniature=Miniature(
             "qwen3_5_moe",
             {key: value for key, value in _SMALL.items() if key != "intermediate_size"}

@@ -4,13 +4,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.finished import plainly_loaded
+from tests.support.learners import scorer_of
 from trainer.errors import UnfitError
 from trainer.families import FAMILIES
 from trainer.generation.cache import can_join
 from trainer.generation.draws import folded, key_of
 from trainer.generation.generate import Decoding, Request, generate
 from trainer.model.miniature.build import miniature_folder
-from trainer.model.scorer import Scorer
 
 PROMPTS = [[*range(20, 50), *own] for own in ([7], [300, 301, 302, 303, 304], [90, 91, 92])]
 
@@ -160,7 +160,7 @@ def test_a_model_in_training_is_sampled_without_dropout_and_left_as_it_was():
     wanted = greedy(model, PROMPTS[0], 4)
     for layer in model.model.layers:
         layer.self_attn.attention_dropout = 0.9
-    Scorer(model).train()
+    scorer_of(model).train()
     attention = model.config._attn_implementation
     assert generate(model, [Request(PROMPTS[0], 4)], Decoding(stops=[]))[0].ids == wanted
     assert model.config._attn_implementation == attention and all(module.training for module in model.modules())

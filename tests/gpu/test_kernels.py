@@ -47,7 +47,7 @@ def kernel_named(name, heads, device):
 
 def unrouted(family):
     """With every expert chosen for every token, since rounding could otherwise choose others."""
-    return resized(family, "model", **({"num_experts_per_tok": 8} if FAMILIES[family].experts else {}))
+    return resized(family, "model", **({"num_experts_per_tok": 8} if FAMILIES[family].has_experts else {}))
 
 
 def assert_close_to_plain(learner, twin, tolerance, record_property):
@@ -80,7 +80,7 @@ def test_a_kernel_trains_a_forest_whose_layers_are_recomputed(device, family, na
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 0.1)], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parity(device, family, dtype, tolerance, record_property):
-    targets = ["attention", "mlp"] + ["experts"] * bool(FAMILIES[family].experts)
+    targets = ["attention", "mlp"] + ["experts"] * bool(FAMILIES[family].has_experts)
     learner = learner_for(unrouted(family), device=device, dtype=dtype, targets=targets)
     assert_close_to_plain(learner, twin_of(learner), tolerance, record_property)
 

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig
 
 from tests.support.architectures import miniature, real_config, save_miniature
-from tests.support.learners import CPU, learner_for, random_forest, random_pairs, resized, step_of, twin_of
+from tests.support.learners import CPU, learner_for, random_forest, random_pairs, resized, scorer_of, step_of, twin_of
 from tests.support.oracle import answer_log_probabilities
 from trainer.data.examples import Tokens
 from trainer.engine.learner import Learner
@@ -23,7 +23,7 @@ from trainer.model.attention import forest
 from trainer.model.loading import load
 from trainer.model.loading.source import find_model
 from trainer.model.recurrent import delta_rule
-from trainer.model.scorer import Batch, Scorer
+from trainer.model.scorer import Batch
 from trainer.objectives import attached_objective
 from trainer.recipe import schema
 
@@ -77,16 +77,34 @@ def test_its_finding_is_cached_and_it_leaves_the_callers_random_numbers_alone(mo
     assert capabilities.capabilities_of(config) == found
 
 
+def within(parent, names):
+    return [f"{parent}.{name}" for name in names.split()]
+
+
+GATED = "gate_proj up_proj down_proj"
+DENSE = {"attention": within("self_attn", "q_proj k_proj v_proj o_proj"), "mlp": within("mlp", GATED)}
+TARGETS = {
+    "glm4_moe_lite": {
+        "attention": within("self_attn", "q_a_proj q_b_proj q_proj kv_a_proj_with_mqa kv_b_proj o_proj"),
+        "mlp": within("mlp", GATED) + within("shared_experts", GATED),
+    },
+    "qwen3_5_moe": {
+        "attention": DENSE["attention"] + within("linear_attn", "in_proj_qkv in_proj_z in_proj_b in_proj_a out_proj"),
+        "mlp": within("shared_expert", GATED),
+    },
+}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_built_in_family_has_what_the_probe_finds_and_the_targets_of_its_row(family):
-    config, row = config_of(f"miniature:{family}"), FAMILIES[family]
+def test_a_built_in_family_has_what_the_probe_finds_and_the_right_targets(family):
+    config, expected = config_of(f"miniature:{family}"), TARGETS.get(family, DENSE)
     assert probe.probe(config) == capabilities.capabilities_of(config)
 
     model = load.empty_model(config, torch.float32)
     linear = resolve_targets(model, schema.Adapter(targets="all-linear")).linear
     for group, by_name in product(("attention", "mlp"), (False, True)):
         assert resolve_targets(model, schema.Adapter(targets=[group]), by_name).linear == ending_in(
-            linear, getattr(row, group)
+            linear, expected[group]
         )
 
 
@@ -159,7 +177,7 @@ def test_dpo_starts_at_ln_2_though_the_base_has_dropout(name, noise):
     )
     source = find_model(recipe.model)
     model, _ = assemble(source, recipe, torch.float32, CPU)
-    learner = Learner(Scorer(model), attached_objective(recipe, model, source), torch.float32, CPU).train()
+    learner = Learner(scorer_of(model), attached_objective(recipe, model, source), torch.float32, CPU).train()
 
     assert step_of(learner, random_pairs(0))[0] == pytest.approx(math.log(2), abs=1e-5)
     assert {module.p for key, module in model.named_modules() if key.endswith("lora_dropout.default")} == {0.2}

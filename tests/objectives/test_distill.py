@@ -11,12 +11,13 @@ from tests.support.learners import (
     learner_for,
     random_forest,
     random_pairs,
+    scorer_of,
     step_of,
     twin_of,
 )
 from tests.support.oracle import plain_model
 from trainer.model import divergence
-from trainer.model.capabilities import Capabilities
+from trainer.model.capability_record import Capabilities
 from trainer.model.loading import load
 from trainer.model.loading.source import find_model
 from trainer.model.scorer import Scorer
@@ -27,7 +28,8 @@ from trainer.recipe.schema import Model
 def taught(student, teacher, capabilities=None, adapter=None, **settings):
     learner = learner_for(student, Distill(type="distill", teacher=teacher, **settings), **adapter or {})
     source = find_model(Model(name=teacher))
-    learner.scorer.set_frozen(Scorer(load.load_model(source, torch.float32, device=CPU), capabilities=capabilities))
+    model = load.load_model(source, torch.float32, device=CPU)
+    learner.scorer.set_frozen(Scorer(model, capabilities) if capabilities else scorer_of(model))
     return learner.train(), plain_model(source.folder)
 
 

@@ -9,8 +9,8 @@ from transformers import AutoConfig
 
 from trainer.model.loading import load
 from trainer.model.loading.source import find_model
-from trainer.model.miniature.build import miniature_folder
-from trainer.model.probe import enliven, miniature_config
+from trainer.model.miniature.build import miniature_config, miniature_folder
+from trainer.model.probe import enliven
 from trainer.recipe.schema import Model
 from trainer.storage.files import cache_folder
 

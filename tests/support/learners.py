@@ -12,30 +12,35 @@ from trainer.data.examples import Tokens
 from trainer.engine.activations import enable_gradient_checkpointing, hold_activations
 from trainer.engine.learner import Learner
 from trainer.model import adapters
-from trainer.model.attention.kernels import sdpa
+from trainer.model.assembly import assemble, scorer_for
 from trainer.model.loading import load
-from trainer.model.loading.int8 import load_int8
 from trainer.model.loading.source import find_model
-from trainer.model.scorer import Batch, Scorer
-from trainer.objectives import objective_for
+from trainer.model.scorer import Batch
+from trainer.objectives import attached_objective
 from trainer.plan.memory import Choices
 from trainer.recipe import schema
 
 CPU = torch.device("cpu")
 
 
-def learner_for(name, objective=None, device=CPU, dtype=torch.float32, kernel=sdpa, nf4=False, int8=False, **adapter):
-    source, adapter = find_model(schema.Model(name=name)), schema.Adapter(rank=8, **adapter)
-    if nf4:
-        from trainer.model.loading.quantize import load_quantized
+def scorer_of(model, dtype=torch.float32):
+    return scorer_for(model, "sdpa", model.device, dtype)[0]
 
-        model = load_quantized(source, dtype, adapter, device)
-    elif int8:
-        model = load_int8(source, dtype, adapter, device)
-    else:
-        model = load.load_model(source, torch.float32 if adapter.type == "none" else dtype, device=device)
-    config = adapters.adapt(model, adapter, seed=0)
-    learner = Learner(Scorer(model, kernel), objective_for(objective or schema.Sft()), dtype, device)
+
+def learner_for(name, objective=None, device=CPU, dtype=torch.float32, kernel=None, nf4=False, int8=False, **adapter):
+    recipe = schema.Recipe(
+        name="test",
+        model={"name": name, "quantization": "nf4" if nf4 else "int8" if int8 else "none"},
+        adapter={"rank": 8} | adapter,
+        data={"train": "unread"},
+        training={"seed": 0},
+        output={"dir": "unwritten"},
+    ).model_copy(update={"objective": objective or schema.Sft()})
+    source = find_model(recipe.model)
+    model, config = assemble(source, recipe, dtype, device)
+    scorer = scorer_of(model, dtype)
+    scorer.kernel = kernel or scorer.kernel
+    learner = Learner(scorer, attached_objective(recipe, model, source), dtype, device)
     learner.peft_config, learner.folder, learner.nf4, learner.int8 = config, source.folder, nf4, int8
     generator = torch.Generator().manual_seed(1)
     for parameter in learner.trainable_parameters().values() if config else []:

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tests.support.learners import scorer_of
 from tests.support.oracle import plain_model
 from trainer.data.examples import Tokens
 from trainer.model import adapters
 from trainer.model.loading.source import find_model
-from trainer.model.scorer import Batch, Scorer
+from trainer.model.scorer import Batch
 from trainer.objectives import objective_for
 from trainer.objectives.quiet_star.thought_layout import grow
 from trainer.objectives.quiet_star.thought_parts import stored_name
@@ -50,7 +51,7 @@ class Setup:
                     parameter += 0.1 * torch.randn_like(parameter)
                 for marker in self.thinker.markers.parameters():
                     marker += 0.001 * torch.randn_like(marker)
-        self.plain, self.scorer = copy.deepcopy(self.model), Scorer(self.model)
+        self.plain, self.scorer = copy.deepcopy(self.model), scorer_of(self.model)
 
     def batch(self, sequences, share=True, seed=(42, 1)):
         return Batch(sequences, True, share, self.objective.score_all(sequences), seed)

@@ -64,7 +64,7 @@ def scorer_for(
 ) -> tuple[Scorer, list[str]]:
     """Choose kernels by the setting `attention`, and return a scorer that uses them, with a line on each choice."""
     capabilities, config = capabilities_of(model.config), model.config.get_text_config()
-    scorer = Scorer(model, keeps_attention=keeps_attention)
+    scorer = Scorer(model, capabilities, keeps_attention=keeps_attention)
     lines: list[str] = []
     if not capabilities.runs_on_forests:
         return scorer, lines
@@ -77,7 +77,8 @@ def scorer_for(
         for size, layer in kinds.items():
             setting = "auto" if size > _WIDEST_FLASH_HEAD else attention
             name, refusals = choose_kernel(setting, layer, device, dtype, lengths, total)
-            kernels[size], which = KERNELS[name], f" with heads of {size}" * (len(kinds) > 1)
+            kernels[size] = KERNELS[name]
+            which = f" with heads of {size}" if len(kinds) > 1 else ""
             lines.append(f"Attention{which}: {name}" + "".join(f"\n  not {refusal}" for refusal in refusals))
         if kernels:
             scorer.kernel = next(iter(kernels.values())) if len(kernels) == 1 else partial(_by_head_size, kernels)

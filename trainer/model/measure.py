@@ -95,7 +95,7 @@ def _kept_by_a_layer(model: Any, dtype: torch.dtype) -> tuple[float, float, floa
     They are those of the mean layer, and of the parts that can be run in tiles, in the mean layer and at the most.
     """
     model.to(dtype).train()
-    scorer = Scorer(model, _shapes_only)
+    scorer = Scorer(model, capabilities_of(model.config), _shapes_only)
     scorer.modified_kernel = _shapes_only
     if dtype != torch.float32:  # as on a GPU
         scorer.delta_rule = _delta_rule_shapes

@@ -21,16 +21,15 @@ from trainer.data.examples import Tokens
 from trainer.model.attention.forest import NAME, UnsupportedError
 from trainer.model.attention.kernels import Options
 from trainer.model.attention.modified import Modified, tiled
-from trainer.model.capabilities import Capabilities
-from trainer.model.loading import load
-from trainer.model.miniature.shrink import shrunk
+from trainer.model.capability_record import Capabilities
+from trainer.model.loading.classes import auto_class, has_own_code
+from trainer.model.miniature.build import miniature_config
 from trainer.model.recurrent.seam import carry_state_along_forests
 from trainer.model.scorer import Batch, Scorer
-from trainer.model.structure import decoder_of, routers, text_modules
+from trainer.model.structure import decoder_of, routers
 
-FAILED = "the trial on a miniature of it failed"
 _CPU = torch.device("cpu")
-_VOCABULARY, _MOST_PARAMETERS = 128, 50_000_000
+_VOCABULARY = 128
 _TOLERANCE = 2e-3  # of a log-probability. Rounding gives 1e-4 at most, and the least of the known faults 0.3
 
 
@@ -42,7 +41,7 @@ def probe(config: Any) -> Capabilities:
             return Capabilities(obstacle=str(error))
         except Exception as error:  # the model's own code may raise anything on inputs that it does not expect
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
-            return Capabilities(obstacle=f"{FAILED} ({cause})")
+            return Capabilities(obstacle=f"the trial on a miniature of it failed ({cause})", probe_failed=True)
 
 
 @contextmanager
@@ -66,20 +65,6 @@ def _isolated() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def miniature_config(config: Any, vocabulary: int | None = None) -> Any:
-    """Return a shrunken config that has every class of module which the model has."""
-
-    def classes(model: Any) -> set[type]:
-        return set(map(type, text_modules(model).values()))
-
-    small, trusted = shrunk(config, vocabulary), load.has_own_code(config)
-    skeleton = load.empty_model(small, torch.float32, trusted)
-    if sum(parameter.numel() for parameter in skeleton.parameters()) > _MOST_PARAMETERS:
-        raise UnsupportedError("no miniature could be made of its config")
-    complete = classes(skeleton) >= classes(load.empty_model(config, torch.float32, trusted))
-    return small if complete else shrunk(config, vocabulary, all_layers=True)
-
-
 def enliven(model: Any) -> Any:
     """Give a miniature weights with which every part of it matters to the result."""
     for name, parameter in model.named_parameters():
@@ -95,9 +80,7 @@ def enliven(model: Any) -> Any:
 def _miniature(config: Any) -> Any:
     small = miniature_config(config, _VOCABULARY)
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
-    return enliven(
-        load.auto_class(small).from_config(small, trust_remote_code=load.has_own_code(config), **options)
-    ).eval()
+    return enliven(auto_class(small).from_config(small, trust_remote_code=has_own_code(config), **options)).eval()
 
 
 def _sequences() -> list[Tokens]:
@@ -118,7 +101,7 @@ def _compare(config: Any, model: Any) -> Capabilities:
     hook.remove()
     if len(finals) != len(outputs):
         raise UnsupportedError("its forward pass does not go through its decoder")
-    wanted = torch.cat(
+    expected = torch.cat(
         [
             -nn.functional.cross_entropy(output.logits[0, 2:-1], torch.tensor(tokens.ids[3:]), reduction="none")
             for output, tokens in zip(outputs, sequences, strict=True)
@@ -131,7 +114,7 @@ def _compare(config: Any, model: Any) -> Capabilities:
         fp32_routers=_fp32_routers(model),
     )
 
-    scorer = Scorer(model, capabilities=replace(found, **head(model.config)))
+    scorer = Scorer(model, replace(found, **head(model.config)))
     if decoder.config._attn_implementation != NAME:
         raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
     modifiers = {"chunks"} if getattr(decoder.config, "attention_chunk_size", None) else set()
@@ -145,9 +128,9 @@ def _compare(config: Any, model: Any) -> Capabilities:
     scorer.balancing_weight = 0.0
     batch = Batch(sequences, packed=True, share=True)
     got = scorer(batch, _CPU)[0][batch.target_sequence.argsort(kind="stable")]
-    if not (worst := float((got - wanted).abs().max())) < _TOLERANCE:
+    if not (worst := float((got - expected).abs().max())) < _TOLERANCE:
         raise UnsupportedError(f"on a miniature of it, a forest changes a log-probability by {worst:.2g}")
-    _require_same_gradients(model, got, wanted)
+    _require_same_gradients(model, got, expected)
     if found.balances_routers:
         scorer.balancing_weight, scorer.training = 1.0, True
         weights = [tokens.targets for tokens in sequences]
@@ -184,10 +167,10 @@ def _head_of(config: Any, model: Any, final: Tensor, logits: Tensor) -> Any:
     raise UnsupportedError("it does more to its logits than scale and cap them")
 
 
-def _require_same_gradients(model: Any, got: Tensor, wanted: Tensor) -> None:
+def _require_same_gradients(model: Any, got: Tensor, expected: Tensor) -> None:
     names, parameters = zip(*((name, p) for name, p in model.named_parameters() if p.requires_grad), strict=True)
-    upstream = torch.randn_like(wanted)
-    ours, theirs = (torch.autograd.grad(side, parameters, upstream, materialize_grads=True) for side in (got, wanted))
+    upstream = torch.randn_like(expected)
+    ours, theirs = (torch.autograd.grad(side, parameters, upstream, materialize_grads=True) for side in (got, expected))
     floor = 1e-3 * max(float(gradient.norm()) for gradient in theirs)
     for name, first, second in zip(names, ours, theirs, strict=True):
         if not (share := float((first - second).norm() / (second.norm() + floor))) < 5 * _TOLERANCE:

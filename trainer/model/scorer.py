@@ -16,7 +16,7 @@ from trainer.model.activations.last_layer import skip_unscored_tokens
 from trainer.model.attention.forest import NAME, Paths
 from trainer.model.attention.kernels import Kernel, Segments, sdpa, to_device
 from trainer.model.attention.modified import tiled
-from trainer.model.capabilities import Capabilities, capabilities_of
+from trainer.model.capability_record import Capabilities
 from trainer.model.divergence import Divergence, OutputLayer
 from trainer.model.head import Head
 from trainer.model.patches import forget_earlier_lengths
@@ -60,7 +60,7 @@ class Scorer(nn.Module):
     """
 
     def __init__(
-        self, model: Any, kernel: Kernel = sdpa, keeps_attention: bool = False, capabilities: Capabilities | None = None
+        self, model: Any, capabilities: Capabilities, kernel: Kernel = sdpa, keeps_attention: bool = False
     ) -> None:
         super().__init__()
         self.model, self.head, self.kernel, self.keeps_attention = model, Head(), kernel, keeps_attention
@@ -69,7 +69,7 @@ class Scorer(nn.Module):
         self.frozen: Scorer | None = None
         self.compare: Divergence | None = None
         self.paired = False  # whether each two sequences of a batch are one example
-        self.capabilities = capabilities or capabilities_of(model.config)
+        self.capabilities = capabilities
         self.packs = self.uses_head = self.capabilities.runs_on_forests
         self.text_config = model.config.get_text_config()
         balances = not hasattr(model, "peft_config") and (self.capabilities.balances_routers or not self.packs)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support import faults
 from tests.support.finished import copy_of
+from tests.support.learners import scorer_of
 from tests.support.oracle import corpus_of, reloaded
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_adapter, assert_same_training, chat, chats, column, metrics, tiny_recipe
@@ -19,7 +20,7 @@ from trainer.inference.models import Models
 from trainer.inference.result import Result
 from trainer.inference.thinking import Thinking
 from trainer.model.loading.source import find_model
-from trainer.model.scorer import Batch, Scorer
+from trainer.model.scorer import Batch
 from trainer.objectives import objective_for
 from trainer.objectives.quiet_star.thought_layout import grow
 from trainer.objectives.quiet_star.thought_parts import FILE, restore
@@ -126,7 +127,7 @@ def as_in_training(run):
     objective = objective_for(recipe.objective)
     objective.attach(model, find_model(recipe.model))
     restore(objective.thinker, load_file(run / "final" / FILE), run)
-    return objective.thinker, Scorer(model)
+    return objective.thinker, scorer_of(model)
 
 
 def forest_of(sequence):
@@ -166,7 +167,7 @@ def test_8_generation_thinks_and_mixes_as_training_does_at_the_next_token(one_ra
         assert thinking.generate(requests[1:], Decoding([], temperature=5.0)) != replies[1:]
 
         ids = torch.tensor(prompts[0] + replies[0].ids)
-        forest, scorer = forest_of(Tokens(ids.numpy(), (torch.arange(len(ids)) >= 46).numpy())), Scorer(model)
+        forest, scorer = forest_of(Tokens(ids.numpy(), (torch.arange(len(ids)) >= 46).numpy())), scorer_of(model)
         trained = thinking._thinker(scorer, forest, (42, 0), torch.device("cpu"))
         states = thinking._thinker.states(scorer, forest, trained.branches, trained.thoughts)
         mixed, _ = thinking._thinker.mixer(states.plain[45:-1], states.slots[:, 0, -1])

@@ -1,57 +1,17 @@
-"""Load a model on the class that its checkpoint declares, so that an adapter's names fit it later."""
+"""Load a model's weights, on the class that its checkpoint declares."""
 
-import copy
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from trainer.errors import UnfitError
-from trainer.families import family_of
+from trainer.model.loading.classes import auto_class, empty_model
 from trainer.model.loading.source import DEQUANTIZED, ModelSource
 from trainer.model.loading.tokens import grow_embeddings
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-
-
-def auto_class(config: Any) -> Any:
-    multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
-    declared = config.architectures or ([multimodal] if hasattr(config, "vision_config") else [])
-    return AutoModelForImageTextToText if multimodal and multimodal in declared else AutoModelForCausalLM
-
-
-def has_own_code(config: Any) -> bool:
-    """Say whether the config's class came with the checkpoint, which it does only where the recipe trusts that."""
-    return type(config).__module__.startswith("transformers_modules.")
-
-
-def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """The architecture on the meta device: no weights and no memory."""
-    if config.is_encoder_decoder:
-        raise UnfitError(
-            f"model.name: {config.model_type} is an encoder-decoder model; only causal models are trained."
-        )
-    try:
-        with torch.device("meta"):
-            model = auto_class(config).from_config(
-                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code
-            )
-    except ValueError as error:
-        if "Unrecognized configuration class" not in str(error):
-            raise
-        raise UnfitError(
-            f"model.name: transformers has no causal language model of type {config.model_type}."
-        ) from error
-    if (
-        getattr(config, "is_decoder", None) is False
-        and hasattr(config, "add_cross_attention")
-        and not family_of(config.model_type)
-    ):
-        raise UnfitError(f"model.name: this {config.model_type} is an encoder, which sees the tokens it would predict.")
-    return model
 
 
 def require_quantizable(source: ModelSource) -> None:

@@ -191,7 +191,8 @@ def find_files(model: Model, pinned_commit: str | None) -> ModelSource:
     if name.startswith(MINIATURE_OF):
         from trainer.model.miniature.build import miniature_of
 
-        name = str(miniature_of(find_files(model.model_copy(update={"name": name.removeprefix(MINIATURE_OF)}), None)))
+        real = find_files(model.model_copy(update={"name": name.removeprefix(MINIATURE_OF)}), None)
+        name = str(miniature_of(real.config(), real.tokenizer(), real.folder))
     elif name.startswith(MINIATURE_PREFIX):
         from trainer.model.miniature.build import miniature_folder
 

@@ -32,7 +32,7 @@ def find_teacher(recipe: Recipe, student: ModelSource, pinned_commit: str | None
     if recipe.teacher.name == TWIN:
         from trainer.model.miniature.build import twin_of
 
-        folder = twin_of(student)
+        folder = twin_of(student.config(), student.tokenizer())
         return ModelSource(name=str(folder), folder=folder, trust_remote_code=student.trust_remote_code)
     with about_teacher():
         teacher = find_model(recipe.teacher, pinned_commit)

@@ -1,8 +1,13 @@
-"""Build a miniature: a model's real class with small random weights, a tokenizer, and its real chat template."""
+"""Build a miniature: a model's real class with small random weights, a tokenizer, and its real chat template.
+
+Any config can be shrunk by rule. The built-in families have theirs written out, with a tokenizer that needs no
+network, since stored smoke runs are pinned to the weights that those configs give.
+"""
 
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,14 +18,14 @@ from trainer.data.chat.template import named_template
 from trainer.data.sources import SAMPLES
 from trainer.errors import UnfitError
 from trainer.families import FAMILIES, Miniature
-from trainer.model.loading.source import ModelSource
+from trainer.model.miniature.shrink import shrunk
 from trainer.storage import files
 
-_VOCABULARY = 1024
+_VOCABULARY, _MOST_PARAMETERS = 1024, 50_000_000
 
 
 def miniature_folder(name: str) -> Path:
-    """`name` is a family, or `family/template`. It is built once, from a fixed seed, so all nodes get the same."""
+    """Return the miniature of a `family` or `family/template`. Its seed is fixed, so all nodes get the same."""
     family, _, template_name = name.partition("/")
     if family not in FAMILIES:
         raise UnfitError(f'model.name: there is no miniature of "{family}". There are {", ".join(FAMILIES)}.')
@@ -33,60 +38,65 @@ def miniature_folder(name: str) -> Path:
 
     def fill(folder: Path) -> None:
         tokenizer = _tokenizer(spec, template, samples)
-        tokenizer.save_pretrained(folder)
-        _model(spec, tokenizer).save_pretrained(folder)
+        _write(folder, _config(spec, tokenizer), tokenizer, seed=0)
 
     return _built_once(family, key, fill)
 
 
-def miniature_of(source: ModelSource) -> Path:
-    """Shrink any model's own config, and keep its tokenizer and template. Its weights are not read."""
-    import torch
-    from transformers import logging
-
-    from trainer.model.loading import load
-    from trainer.model.probe import miniature_config
-
-    tokenizer = source.tokenizer()
-    config = miniature_config(source.config(), len(tokenizer))
-    config.get_text_config().update(
+def miniature_of(config: Any, tokenizer: Any, original: Path) -> Path:
+    """Shrink any model's own config, and keep its tokenizer, template and stop tokens. Its weights are not read."""
+    small = miniature_config(config, len(tokenizer))
+    small.get_text_config().update(
         {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
     )
 
     def fill(folder: Path) -> None:
-        logging.disable_progress_bar()
-        tokenizer.save_pretrained(folder)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            options = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
-            load.auto_class(config).from_config(config, **options).save_pretrained(folder)
-        for path in source.folder.glob("generation_config.json"):  # for its stop tokens
+        _write(folder, small, tokenizer, seed=0, dtype="float32")
+        for path in original.glob("generation_config.json"):
             shutil.copyfile(path, folder / path.name)
 
-    vocabulary = sorted(tokenizer.get_vocab().items())
-    return _built_once(config.model_type, [config.to_json_string(), tokenizer.chat_template, vocabulary], fill)
+    key = [small.to_json_string(), tokenizer.chat_template, sorted(tokenizer.get_vocab().items())]
+    return _built_once(small.model_type, key, fill)
 
 
-def twin_of(source: ModelSource) -> Path:
+def twin_of(config: Any, tokenizer: Any) -> Path:
     """Make a model with a miniature's config and tokenizer, and other random weights."""
+    key = [config.to_json_string(), sorted(tokenizer.get_vocab().items())]
+    fill = partial(_write, config=config, tokenizer=tokenizer, seed=1, dtype="float32")
+    return _built_once(f"{config.model_type}-twin", key, fill)
+
+
+def miniature_config(config: Any, vocabulary: int | None = None) -> Any:
+    """Return a shrunken config that has every class of module which the model has."""
+    import torch
+
+    from trainer.model.attention.forest import UnsupportedError
+    from trainer.model.loading.classes import empty_model, has_own_code
+    from trainer.model.structure import text_modules
+
+    def classes(model: Any) -> set[type]:
+        return set(map(type, text_modules(model).values()))
+
+    small, trusted = shrunk(config, vocabulary), has_own_code(config)
+    skeleton = empty_model(small, torch.float32, trusted)
+    if sum(parameter.numel() for parameter in skeleton.parameters()) > _MOST_PARAMETERS:
+        raise UnsupportedError("no miniature could be made of its config")
+    complete = classes(skeleton) >= classes(empty_model(config, torch.float32, trusted))
+    return small if complete else shrunk(config, vocabulary, all_layers=True)
+
+
+def _write(folder: Path, config: Any, tokenizer: Any, seed: int, **options: Any) -> None:
     import torch
     from transformers import logging
 
-    from trainer.model.loading import load
+    from trainer.model.loading.classes import auto_class, has_own_code
 
-    tokenizer, config = source.tokenizer(), source.config()
-
-    def fill(folder: Path) -> None:
-        logging.disable_progress_bar()
-        tokenizer.save_pretrained(folder)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(1)
-            options = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
-            load.auto_class(config).from_config(config, **options).save_pretrained(folder)
-
-    return _built_once(
-        f"{config.model_type}-twin", [config.to_json_string(), sorted(tokenizer.get_vocab().items())], fill
-    )
+    logging.disable_progress_bar()
+    tokenizer.save_pretrained(folder)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = auto_class(config).from_config(config, trust_remote_code=has_own_code(config), **options)
+    model.save_pretrained(folder)
 
 
 def _built_once(name: str, key: object, fill: Callable[[Path], None]) -> Path:
@@ -95,8 +105,8 @@ def _built_once(name: str, key: object, fill: Callable[[Path], None]) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
-                with files.whole_folder(folder) as partial:
-                    fill(partial)
+                with files.whole_folder(folder) as unfinished:
+                    fill(unfinished)
     return folder
 
 
@@ -122,16 +132,11 @@ def _tokenizer(spec: Miniature, template: str, samples: list[Path]) -> Any:
     )
 
 
-def _model(spec: Miniature, tokenizer: Any) -> Any:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, logging
+def _config(spec: Miniature, tokenizer: Any) -> Any:
+    from transformers import AutoConfig
 
-    logging.disable_progress_bar()
     tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     text = spec.text_config | tokens | {"vocab_size": _VOCABULARY, "max_position_embeddings": 32768}
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        if spec.vision_config is None:
-            return AutoModelForCausalLM.from_config(AutoConfig.for_model(spec.model_type, **text))
-        config = AutoConfig.for_model(spec.model_type, text_config=text, vision_config=spec.vision_config)
-        return AutoModelForImageTextToText.from_config(config)
+    if spec.vision_config is None:
+        return AutoConfig.for_model(spec.model_type, **text)
+    return AutoConfig.for_model(spec.model_type, text_config=text, vision_config=spec.vision_config)
