@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -25,6 +25,7 @@ _logger = logging.getLogger("trainer")
 _in_api_call = ContextVar("in_api_call", default=False)
 _results: list[TextIO] = []  # the real standard output, while `results_only` holds it
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HIDDEN_VARIABLE = "TRAINER_HIDDEN_VARIABLES"
 _LABELS = "TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY"
 _SECRET_NAME = re.compile(
     rf"({_LABELS}|PASSWD|PASSPHRASE|AUTHORIZATION|(API|SECRET|PRIVATE|AUTH|OPENAI|ANTHROPIC)[_-]?KEYS?)$", re.IGNORECASE
@@ -45,15 +46,22 @@ def is_credential(name: str, value: str) -> bool:
     return _SECRET_NAME.search(name) is not None
 
 
+def hide_variables(names: Sequence[str]) -> None:
+    """Take these environment variables for credentials too, whatever their names, here and in child processes."""
+    if names:
+        os.environ[_HIDDEN_VARIABLE] = " ".join(names)
+
+
 def redact(text: str) -> str:
     """Return `text` without Hub tokens, passwords in addresses, or the values of secret environment variables.
 
     A value that is an ordinary word also names keys, folders and settings, so it goes only where it follows a label
     like `password=`. One of digits alone does not go from within a number.
     """
+    hidden = os.environ.get(_HIDDEN_VARIABLE, "").split()
     for name, value in os.environ.items():
         secret = value.strip()
-        if len(secret) >= 8 and is_credential(name, secret):
+        if len(secret) >= 8 and (name in hidden or is_credential(name, secret)):
             pattern = "|".join(map(re.escape, (json.dumps(secret, ensure_ascii=False)[1:-1], secret)))
             if len(secret) <= 16 and _WORD.fullmatch(secret):
                 text = re.sub(rf"((?i:{_LABELS})(?:=|: ))(?:{pattern})\b", r"\1[redacted]", text)

@@ -7,10 +7,11 @@ import pyarrow.parquet
 import pytest
 from backports import zstd
 
+from tests.support.busy_hub import impatiently
 from tests.support.commands import command
 from tests.support.dataset_hub import TOKEN, found, hub_and_client
 from tests.support.runs import chat
-from trainer.errors import UnfitError
+from trainer.errors import RetryableError, UnfitError
 from trainer.model.loading.source import find_model
 from trainer.recipe.schema import Model
 
@@ -82,7 +83,7 @@ def test_config_and_split_choose_the_files(hub, client):
         ([*english, "data.eval_split=test"], 'has no split "test". Set data.eval_split to one of'),
     ]:
         with pytest.raises(UnfitError, match=message):
-            client(found, overrides)
+            client(impatiently, found, overrides)
 
 
 def test_a_revision_or_a_pin_gives_the_data_of_that_commit(hub, client):
@@ -110,7 +111,7 @@ def test_with_the_hub_down_only_what_was_fetched_is_there(hub, client):
     hub.down = True
     assert client(found, ["data.train=org/kept"]) == before
     for overrides in (["data.train=org/kept", "data.eval_split=test"], ["data.train=org/never"]):
-        with pytest.raises(UnfitError, match=r"is not on this disk, and http://127.0.0.1:\d+ cannot be reached"):
+        with pytest.raises(RetryableError, match=r"is not on this disk, and http://127.0.0.1:\d+ cannot be reached"):
             client(found, overrides)
 
 
@@ -194,10 +195,10 @@ def test_preview_takes_its_model_and_its_data_from_the_hub_and_fetches_no_weight
     ("name", "cause"),
     [("gated", "is gated: accept its terms"), ("absent", "the Hub does not serve it"), ("down", "cannot be reached")],
 )
-def test_a_model_that_cannot_be_had_gives_a_short_message_and_exit_2(hub, client, name, cause):
+def test_a_model_that_cannot_be_had_gives_a_short_message_and_only_an_outage_is_retried(hub, client, name, cause):
     hub.publish("models/org/gated", {"config.json": "{}", "model.safetensors": b"?"}, access="gated")
     hub.down = name == "down"
-    code, out, err = client(command, "check", "quickstart", f"model.name=org/{name}")
-    assert (code, out) == (2, "")
+    code, out, err = client(impatiently, command, "check", "quickstart", f"model.name=org/{name}")
+    assert (code, out) == (200 if name == "down" else 2, "")
     assert f'model.name: "org/{name}"' in err and cause in err and "Traceback" not in err
-    assert len([line for line in err.splitlines() if line and not line.startswith("Fetching")]) == 2, err
+    assert len([line for line in err.splitlines() if line and not line.startswith(("Fetching", "Warning"))]) == 2, err

@@ -6,7 +6,7 @@ from trainer.errors import UnfitError
 from trainer.recipe import credentials
 from trainer.recipe.new_runs import require_fit_for_new_run
 from trainer.recipe.schema import Recipe
-from trainer.run.directory import recipe_differences
+from trainer.run.differences import recipe_differences
 
 
 def with_options(**options):

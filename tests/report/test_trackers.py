@@ -1,5 +1,6 @@
 import json
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -104,6 +105,26 @@ def test_tensorboard_forgets_the_steps_that_a_crash_has_lost():
             trackers.log({"step": step, "loss": loss})
         trackers.finish(patient=True)
     assert tensorboard_scalars("train/loss") == ([1, 2, 3, 4], [9, 9, 1, 1])
+
+
+def test_mlflow_gets_every_number_though_it_cannot_store_the_samples(monkeypatch, capsys):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("mlflow").absolute().as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    client = MlflowClient()
+    experiment = client.create_experiment("kitchen", artifact_location="s3://team/artifacts")
+    settings = require_manifest(plain_run())
+    settings.recipe = settings.recipe.changed("output", trackers=["mlflow"], tracker_project="kitchen")
+    trackers = Trackers(Path("run"), settings, 0)
+    for step in (1, 2):
+        trackers.log({"step": step, "eval_loss": 1.0, "samples": [{"prompt": "a", "wanted": "b", "reply": "c"}]})
+    trackers.finish(patient=True)
+
+    [run] = client.search_runs([experiment])
+    assert [metric.step for metric in client.get_metric_history(run.info.run_id, "eval/loss")] == [1, 2]
+    assert capsys.readouterr().err.count("takes no sample replies") == 1
 
 
 def test_mlflow_continues_one_run_and_it_and_tensorboard_get_the_sample_replies(monkeypatch, capsys):

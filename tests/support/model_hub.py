@@ -178,18 +178,19 @@ def with_hub(*words):
 
     from tests.support.processes import command_line
     from trainer.storage import hub
+    from trainer.sync import mirror
 
     importlib.reload(constants)
-    hub.WAITS = (0, 0)
+    hub.WAITS, mirror.POLL_SECONDS = (0, 0), 0.02
     command_line(*words)
 
 
 def impatient(*words):
     """The same, with waits that suit a test."""
-    from trainer.sync import publish
+    from trainer.sync import hub as store
 
-    publish.CHECK_SECONDS = publish.FINISH_SECONDS = publish.STOP_SECONDS = 0.5
-    publish.SLOWEST_BYTES = 2**40
+    store.CHECK_SECONDS = store.FINISH_SECONDS = store.STOP_SECONDS = 0.5
+    store.SLOWEST_BYTES = 2**40
     with_hub(*words)
 
 
@@ -199,9 +200,9 @@ def stopping_at(step, *words):
 
     from trainer.report import trackers
     from trainer.run import metrics
-    from trainer.sync import publish
+    from trainer.sync import hub as store
 
-    publish.STOP_SECONDS = trackers.STOP_SECONDS = 120  # the machine may be busy
+    store.STOP_SECONDS = trackers.STOP_SECONDS = 120  # the machine may be busy
     append = metrics.append
 
     def append_and_stop(run, line):

@@ -15,13 +15,14 @@ from trainer.engine.distributed import node_check, rendezvous
 from trainer.engine.distributed.world import World
 from trainer.run import deaths, metrics
 from trainer.storage import buckets
-from trainer.sync import bucket as mirror
+from trainer.sync import mirror
 from trainer.workflows import attempt, train
 
 
 def impatient(*words):
     """With waits that suit a test. At step STOP_AT the process sends itself STOP_WITH, once the file `go` exists."""
     mirror.POLL_SECONDS, mirror.RETRY_SECONDS, buckets.ATTEMPTS = 0.02, 0.2, 1
+    mirror.OPEN_ATTEMPTS, buckets.LARGEST_COPY_BYTES = 2, 2**14  # so that small files are copied as large ones are
     rendezvous.POLL_SECONDS, rendezvous.GRACE_SECONDS = 0.1, 0.5
     rendezvous.SILENT_SECONDS = int(os.environ.get("SILENT_SECONDS", 60))
     attempt.LOCK_SECONDS, deaths.PEER_SECONDS = float(os.environ.get("LOCK_SECONDS", 60)), 1

@@ -136,15 +136,20 @@ def test_failed_uploads_end_no_run_and_can_be_repeated(hub):
 
 
 @pytest.mark.parametrize("trouble", ["refuses connections", "never answers", "hangs in an upload"])
-def test_a_hub_that_is_down_neither_ends_nor_stalls_a_run(hub, trouble):
+def test_a_hub_that_is_down_is_not_taken_for_empty_and_neither_ends_nor_stalls_a_run(hub, trouble):
     environment = hub.environment()
     if trouble == "refuses connections":
         environment["HF_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
     hub.hanging = "/" if trouble == "never answers" else "/blobs/"
-    trained = trainer("train", recipe(save_every=1, keep=1), env=environment, target=impatient).ok()
+    words = ["train", recipe(save_every=1, keep=1)]
+    if trouble != "hangs in an upload":  # it may hold this run, so only the user can ask for a fresh start
+        unsure = trainer(*words, env=environment, target=impatient)
+        assert unsure.code == 200 and "--restart starts afresh" in unsure.err and not steps()
+        words.append("--restart")
+    trained = trainer(*words, env=environment, target=impatient).ok()
     assert len(steps()) == 6 and manifest()["status"] == "finished"
     assert "the result is not on the Hub" in trained.err and "trainer push" in trained.err
-    assert not list(Path("run").glob(".upload-*"))
+    assert not list(Path("run").glob(".upload*"))
     assert_nowhere(WRITE_TOKEN, trained)
 
 
@@ -208,6 +213,7 @@ def test_a_checkpoint_goes_up_as_the_model_and_sample_replies_stay_at_home(hub):
     run = copy_of(finished_run("stepped", output=EVERY_STEP, training={"max_steps": 3}))
     with (run / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": 3, "samples": [{"prompt": "private words"}]}) + "\n")
+        file.write(json.dumps({"step": 3, "thoughts": [{"before": "private words"}]}) + "\n")
     using(hub, "push", run / "checkpoints" / "step-1", "--repo", REPO).ok()
     files, wanted = hub.repositories[REPO].at("main"), stored_weights(run / "checkpoints" / "step-1")
     assert all(tensor.equal(wanted[name]) for name, tensor in load(files["adapter_model.safetensors"]).items())

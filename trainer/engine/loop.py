@@ -44,7 +44,6 @@ from trainer.run import checkpoints, metrics
 from trainer.run.directory import mark_finished, record_last_step, record_memory
 from trainer.run.final import why_nothing_was_learnt
 from trainer.run.manifest import Memory, require_manifest
-from trainer.sync.publish import Publisher
 
 
 class Loop:
@@ -235,8 +234,6 @@ class Loop:
                 state.save_checkpoint(self.strategy, self.run, self.step, keep, self.watch.progress)
                 self.world.barrier()  # no rank goes on, or leaves, before the checkpoint is whole
             self._saved_step, self._saved_at = self.step, time.monotonic()
-            if self.world.is_main:
-                self._publisher.checkpoint(self.step)
             self._notify("on_save", checkpoints.folder(self.run, self.step))
 
     def stop(self, reason: str = "a callback asked for it") -> None:
@@ -289,7 +286,6 @@ class Loop:
             yield
             return
         self._trackers = Trackers(self.run, require_manifest(self.run), self.step)
-        self._publisher = Publisher(self.run, self.job.recipe)
         self._display = Display(self.schedule.steps, self.step, self.job.recipe.output.log_every)
         finished = False
         try:
@@ -302,7 +298,6 @@ class Loop:
             self._trackers.finish(patient=finished)
             if finished:
                 write_after_run(self.run)
-            self._publisher.finish(finished)
 
 
 _AFTER_NON_FINITE = (

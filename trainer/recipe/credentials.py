@@ -87,6 +87,11 @@ def refuse_typed_in(recipe: Recipe) -> None:
             )
 
 
+def typed_in(recipe: Recipe) -> list[str]:
+    """List the credentials that are typed into the options of a stored recipe."""
+    return [text for name, text in _texts(recipe) if _is_typed_in(name, text)]
+
+
 def masked(recipe: Recipe) -> Recipe:
     """Return the recipe with a reference in place of each typed-in credential, which a stored run may have."""
     return _with_options(recipe, lambda name, text: _reference_for(name) if _is_typed_in(name, text) else text)

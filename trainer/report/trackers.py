@@ -58,7 +58,7 @@ def _names(manifest: Manifest) -> dict[str, Any]:
     return {
         "project": output.tracker_project or manifest.recipe.name,
         "name": output.tracker_run or f"{manifest.recipe.name}-{manifest.id[:6]}",
-        "config": manifest.recipe.model_dump(mode="json"),  # as read from the disk, and so without credentials
+        "config": manifest.public().recipe.model_dump(mode="json"),
         "resume": "allow",
     }
 
@@ -152,7 +152,7 @@ _OPENERS: dict[str, Callable[[Path, Manifest, int], _Tracker]] = {
 
 
 class Trackers:
-    """Each has a thread and a queue of its own."""
+    """Feeds the recipe's trackers, each from a thread and a queue of its own."""
 
     def __init__(self, run: Path, manifest: Manifest, step: int) -> None:
         self._feeds: list[tuple[threading.Thread, queue.SimpleQueue[Line | None]]] = []
@@ -175,7 +175,7 @@ class Trackers:
                 lines.put(line)
 
     def finish(self, patient: bool) -> None:
-        """A run that is being stopped has only seconds."""
+        """Wait for the trackers to take the last lines. A run that is being stopped has only seconds."""
         deadline = time.monotonic() + (FINISH_SECONDS if patient else STOP_SECONDS)
         for _, lines in self._feeds:
             lines.put(None)
@@ -187,18 +187,28 @@ class Trackers:
 
 def _feed(name: str, run: Path, manifest: Manifest, step: int, lines: "queue.SimpleQueue[Line | None]") -> None:
     try:
-        tracker = _OPENERS[name](run, manifest, step)
+        tracker, takes_samples = _OPENERS[name](run, manifest, step), True
         while (line := lines.get()) is not None:
             numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
             tracker.log({_tag(key): value for key, value in numbers.items()}, step=line["step"])
-            if SAMPLES in line:
-                tag = "eval/samples" if is_evaluation(line) else "train/samples"
-                tracker.log_samples(tag, _as_markdown(line[SAMPLES]), line["step"])
+            if SAMPLES in line and takes_samples:
+                takes_samples = _log_samples(name, tracker, line)
         tracker.finish()
     except UnfitError as error:
         warn(f"nothing is logged to {name}: {error}.")
     except Exception as error:  # whatever a client raises
         warn(f"logging to {name} has stopped ({error}). Training goes on, and metrics.jsonl has every step.")
+
+
+def _log_samples(name: str, tracker: _Tracker, line: Line) -> bool:
+    """Log a line's samples, and tell whether that worked. MLflow stores them apart, and may lack a client for that."""
+    try:
+        tag = "eval/samples" if is_evaluation(line) else "train/samples"
+        tracker.log_samples(tag, _as_markdown(line[SAMPLES]), line["step"])
+    except Exception as error:  # whatever a client raises
+        warn(f"{name} takes no sample replies ({error}). It still gets all numbers, and metrics.jsonl has the samples.")
+        return False
+    return True
 
 
 def _tag(key: str) -> str:

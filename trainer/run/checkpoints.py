@@ -20,8 +20,13 @@ class State(BaseModel):
     checksums: dict[str, str]  # XXH3-128 of each safetensors file
 
 
+def name(step: int) -> str:
+    """Return a checkpoint's path within its run."""
+    return f"checkpoints/step-{step}"
+
+
 def folder(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step-{step}"
+    return run / name(step)
 
 
 def steps(run: Path) -> list[int]:
@@ -43,6 +48,7 @@ def read_state(checkpoint: Path) -> State:
 
 
 def damage(run: Path, step: int) -> str | None:
+    """Say what is wrong with a checkpoint, or return None if it passes its checksums."""
     checkpoint = folder(run, step)
     try:
         state = read_state(checkpoint)
@@ -50,7 +56,7 @@ def damage(run: Path, step: int) -> str | None:
             raise UnfitError(f"{checkpoint} has format {state.format}, from a later recipe-trainer. Upgrade.")
         if state.step != step or not state.checksums:
             return f"{STATE} does not describe step {step}"
-        wrong = [name for name, checksum in state.checksums.items() if files.file_digest(checkpoint / name) != checksum]
+        wrong = [file for file, checksum in state.checksums.items() if files.file_digest(checkpoint / file) != checksum]
     except (FileNotFoundError, NotADirectoryError) as error:
         return f"{Path(error.filename).name} is missing"
     except ValidationError:
@@ -59,9 +65,12 @@ def damage(run: Path, step: int) -> str | None:
 
 
 def newest_good_step(run: Path) -> int:
-    """0 where there is none. A damaged checkpoint is renamed, so that it is neither lost nor in the way."""
-    for leftover in [*run.glob(f".*{files.PARTIAL}"), *(run / "checkpoints").glob(f".*{files.PARTIAL}")]:
-        shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+    """Return the step of the newest whole checkpoint, or 0.
+
+    A damaged one is renamed, so that it is neither lost nor in the way. What a kill has left half written is removed.
+    """
+    for leftover in [files.aside(run / "final"), *(run / "checkpoints").glob(f".*{files.PARTIAL}")]:
+        shutil.rmtree(leftover, ignore_errors=True)
     for step in reversed(steps(run)):
         cause = damage(run, step)
         if cause is None:

@@ -1,19 +1,17 @@
-"""Open a run directory for one start: begin it, or resume it if nothing that shapes the result has changed."""
+"""Lock a run directory, and record a start and its end in it, without touching a file that is not the run's."""
 
 import itertools
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from trainer import errors
 from trainer.console import say, warn
 from trainer.errors import UnfitError
-from trainer.recipe import credentials
-from trainer.recipe.rewards import placeless
 from trainer.recipe.schema import Recipe
 from trainer.run import checkpoints, reference
 from trainer.run.manifest import Manifest, Memory, Start, read_manifest, require_manifest
@@ -23,25 +21,13 @@ STARTS_WITHOUT_PROGRESS = 5
 START = "start.safetensors"  # the run's copy of the adapter that it starts from
 SAMPLER = "vllm"  # the folder of the adapter that a server samples with
 START_DECIDES = ("type", "rank", "alpha", "rslora", "targets", "layers", "train_modules")  # keys under `adapter`
-_OURS = ("manifest.json", "recipe.yaml", "metrics.jsonl", "checkpoints", "final", START)
-_EXTRAS = ("tensorboard", "wandb", "report.html", "examples.json", "eval.json", reference.NAME, SAMPLER)
-# Where the models, the data and the template lie is free to change; what they hold is compared by hash.
-_FREE = {
-    "model": {"name", "revision", "trust_remote_code"},
-    "objective": {"teacher", "teacher_revision"},
-    "data": {
-        "train",
-        "eval",
-        "revision",
-        "chat_template",
-        "template_date",
-        "on_bad_row",
-        "ignore",
-        "transform",
-        "on_changed_tokens",
-    },
-    "training": {"max_loss", "max_loss_patience"},  # which end a run, and change no step
-}
+KEPT_INPUTS = (START, "trained_rows.npy")  # a start writes these, and they travel with the checkpoints
+# What a run writes, replaces or removes. The manifest, which makes the folder a run, comes last.
+_OWN = (
+    *("final", "checkpoints", *KEPT_INPUTS, reference.NAME, SAMPLER),
+    *("report.html", "examples.json", "eval.json", "metrics.jsonl", "recipe.yaml", "manifest.json"),
+)
+MOVED_BY_RESTART = ("tensorboard", "wandb", *_OWN)  # trackers only add to their folders
 
 
 def on_ranks(recipe: Recipe, ranks: int) -> Recipe:
@@ -60,61 +46,8 @@ def with_batch_of(recipe: Recipe, stored: Recipe) -> Recipe:
     return recipe
 
 
-def recipe_differences(before: Recipe, now: Recipe) -> list[str]:
-    before, now = credentials.without_credentials(before), credentials.without_credentials(now)
-    lines, free = [], _FREE
-    if before.adapter.start_from and now.adapter.start_from:  # which is compared by hash too
-        free = _FREE | {"adapter": {"start_from", *START_DECIDES}}
-    if before.training.batch_tokens and now.training.batch_tokens:  # which the first start has turned into examples
-        free = free | {"training": {"batch_size", *_FREE["training"]}}
-    for section in ("model", "adapter", "objective", "data", "training"):
-        old, new = (getattr(recipe, section).model_dump(exclude=free.get(section)) for recipe in (before, now))
-        if section == "objective" and before.objective.scored_by and now.objective.scored_by:
-            # Where their files lie is free too. What those hold is compared by hash.
-            old["rewards"], new["rewards"] = (placeless(recipe.objective.scored_by) for recipe in (before, now))
-        lines += [
-            f"{section}.{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
-        ]
-    return lines
-
-
-def differences(before: Manifest, now: Manifest) -> list[str]:
-    """Everything that would make a resumed run another run."""
-    lines = recipe_differences(before.recipe, now.recipe)
-    if before.model.hash != now.model.hash:
-        lines.append("the base model: " + " -> ".join(f"{m.name} ({m.hash[:12]})" for m in (before.model, now.model)))
-    if before.teacher and now.teacher and before.teacher.hash != now.teacher.hash:
-        lines.append("the teacher: " + " -> ".join(f"{m.name} ({m.hash[:12]})" for m in (before.teacher, now.teacher)))
-    if before.start_hash and now.start_hash and before.start_hash != now.start_hash:
-        lines.append(f"adapter.start_from: {now.recipe.adapter.start_from} is not the adapter that the run began with")
-    # After a failure the code may change, or a fault in it could be mended only by giving up the checkpoints.
-    if before.objective_hash and before.objective_hash != now.objective_hash and before.status != "failed":
-        lines.append(f"the objective's code has changed: {', '.join(_changed_plugins(before, now) or before.plugins)}")
-    for split in before.data | now.data:
-        old, new = before.data.get(split), now.data.get(split)
-        if old is None or new is None or old.hash != new.hash:
-            old_files, new_files = (pin.files if pin else {} for pin in (old, new))
-            changed = [name for name in old_files | new_files if old_files.get(name) != new_files.get(name)]
-            cause = ", ".join(changed[:4]) or "the same files give other tokens (see data.chat_template)"
-            lines.append(f"the {'training' if split == 'train' else 'held-out'} data has changed: {cause}")
-    return lines
-
-
-def _changed_plugins(before: Manifest, now: Manifest) -> list[str]:
-    return [place for place, digest in now.plugins.items() if digest not in before.plugins.values()]
-
-
-def refusal(run: Path, lines: list[str]) -> UnfitError:
-    listed = "".join(f"  {line}\n" for line in lines)
-    return UnfitError(
-        f"{run} holds a run that differs from this one:\n{listed}"
-        f"To resume it, go back to its values: trainer train {run / 'recipe.yaml'}\n"
-        f"To start a new run beside it, add output.dir={_unused(run, '-')}\n"
-        "To start again here, add --restart, which moves the old run aside."
-    )
-
-
-def _unused(run: Path, joint: str) -> Path:
+def unused(run: Path, joint: str) -> Path:
+    """Return the first of NAME-2, NAME-3 and so on that does not exist, with `joint` for the hyphen."""
     run = run if run.name else run.absolute()
     return next(path for n in itertools.count(2) if not (path := run.with_name(f"{run.name}{joint}{n}")).exists())
 
@@ -154,45 +87,78 @@ def set_aside(run: Path) -> None:
     The directory itself stays, as it is locked, and so do its logs.
     """
     if (run / "manifest.json").exists():
-        target = _unused(run, ".old-")
+        target = unused(run, ".old-")
         if files.mount_point(target.parent) != files.mount_point(run) or not os.access(target.parent, os.W_OK):
-            target = _unused(run / "old", "-")
+            target = unused(run / "old", "-")
         with writing(run):
             target.mkdir()
-            for path in sorted(run.iterdir(), key=lambda path: path.name == "manifest.json"):
-                if path.name in (*_OURS, *_EXTRAS):
-                    path.rename(target / path.name)
+            for name in MOVED_BY_RESTART:
+                if os.path.lexists(run / name):
+                    (run / name).rename(target / name)
         say(f"The earlier run is now in {target}.")
 
 
 def clear(run: Path) -> None:
-    for name in reversed(_OURS):
+    """Remove a run that is there to be replaced."""
+    for name in _OWN:
         if (run / name).is_dir():
             files.remove_folder(run / name)
         (run / name).unlink(missing_ok=True)
 
 
-def begin(run: Path, wanted: Manifest, start: dict[str, Any]) -> None:
-    """Record a start. The caller holds the lock."""
-    manifest = read_manifest(run)
-    if manifest is None and (taken := [name for name in _OURS if (run / name).exists()]):
+def require_run_or_free(run: Path) -> None:
+    """Refuse a folder that is not a run, and has a file of a name that a run would write."""
+    taken = [name for name in _OWN if os.path.lexists(run / name)]
+    if taken and "manifest.json" not in taken:
         raise UnfitError(
-            f"output.dir: {run} holds {taken[0]} but is not a run, and nothing is overwritten. Name another."
+            f"output.dir: {run} holds {taken[0]} but is not a run, and nothing is overwritten. "
+            f"Name another, like output.dir={run / 'run'}"
         )
-    if manifest is not None and (lines := differences(manifest, wanted)):
-        raise refusal(run, lines)
-    manifest = manifest or wanted
-    if changed := _changed_plugins(manifest, wanted):
+
+
+def staging_folder(run: Path) -> Path:
+    """Return the hidden folder in which files from elsewhere are gathered, until they are whole."""
+    return files.aside(run / "fetched")
+
+
+def move_in(run: Path, names: Sequence[str]) -> None:
+    """Move those of `names` that the staging folder has into the run, in order, and remove that folder."""
+    staging = staging_folder(run)
+    for name in names:
+        if (staging / name).exists():
+            shutil.rmtree(run / name, ignore_errors=True)  # from a move that was interrupted
+            (run / name).parent.mkdir(exist_ok=True)
+            (staging / name).replace(run / name)
+    shutil.rmtree(staging)
+
+
+def begin(run: Path, asked: Manifest, start: Start) -> None:
+    """Record a start of the run that the directory holds, or else of `asked`. The caller holds the lock."""
+    manifest = read_manifest(run) or asked
+    changed = manifest.changed_plugins(asked)
+    if changed:
         warn(f"{', '.join(changed)} is new or has changed since the last start. The steps to come run the new code.")
-    manifest.recipe, manifest.status = wanted.recipe, "running"
-    manifest.data_summary = wanted.data_summary  # a run that came from the Hub has lost its text
-    manifest.plugins, manifest.objective_hash = wanted.plugins, wanted.objective_hash
-    manifest.starts.append(Start(step=checkpoints.newest_step(run), plugins=wanted.plugins, **start))
+    manifest.recipe, manifest.status = asked.recipe, "running"
+    manifest.data_summary = asked.data_summary  # a run that came from the Hub has lost its text
+    manifest.plugins, manifest.objective_hash = asked.plugins, asked.objective_hash
+    manifest.starts.append(start)
     try:
         manifest.write(run)
         files.write_whole(run / "recipe.yaml", manifest.recipe_text())
+        if os.path.lexists(run / "final"):  # it is written anew, and may hold what someone has added
+            kept = (run / "final").rename(unused(run / "final", ".old-"))
+            say(f"The earlier final/ is now {kept}.")
     except OSError as error:
         raise UnfitError(disk_message(error, run)) from error
+
+
+def record_new_tokens(run: Path, asked: Manifest) -> None:
+    """Let the stored run take the tokens that its files give now."""
+    manifest, step = require_manifest(run), checkpoints.newest_step(run)
+    warn(f"the run goes on from step {step} with other tokens than before, so it cannot be replayed.")
+    manifest.data, manifest.steps = asked.data, asked.steps
+    manifest.tokens_changed_at.append(step)
+    manifest.write(run)
 
 
 def record_memory(run: Path, memory: Memory) -> None:
@@ -208,7 +174,7 @@ def record_last_step(run: Path, step: int, stop_reason: str | None) -> None:
 
 
 def mark_finished(run: Path) -> None:
-    """As soon as final/ is whole, so that nothing after it, such as a slow upload, can undo the run."""
+    """Call the run finished as soon as final/ is whole, so that nothing after it, like a slow upload, can undo it."""
     manifest = require_manifest(run)
     manifest.status = "finished"
     manifest.write(run)

@@ -27,13 +27,16 @@ _FILE = TypeAdapter(list[Shown])
 
 
 def write_examples(run: Path, train: Any, tokenizer: Any, paired: bool, names: Names | None = None) -> None:
-    """`train` is the corpus's training split, and `names` says what an example's sequences are."""
+    """Write the first examples of the training split `train`. `names` says what an example's sequences are."""
+    if (run / NAME).exists() and _read(run) is None:
+        warn(f"{run / NAME} is not this run's, and is left alone. The report will show no examples.")
+        return
     shown = []
     for position in range(min(_EXAMPLES, len(train))):
         example = train[position]
         called = names(example) if names else EXAMPLE_KINDS["pair"].sides if paired else [""] * len(example)
         for name, sequence in zip(called, example, strict=True):
-            source = train.source(position) + f" ({name})" * bool(name)
+            source = f"{train.source(position)} ({name})" if name else train.source(position)
             spans = _spans(sequence.ids.tolist(), sequence.trained.tolist(), tokenizer)
             shown.append(
                 Shown(source=redact(source), tokens=len(sequence), trained_tokens=sequence.targets, spans=spans)
@@ -51,11 +54,17 @@ def _spans(ids: Sequence[int], trained: Sequence[bool], tokenizer: Any) -> list[
     ]
 
 
-def read_examples(run: Path) -> list[Shown]:
+def _read(run: Path) -> list[Shown] | None:
     try:
         return _FILE.validate_json((run / NAME).read_bytes())
-    except FileNotFoundError:
-        return []
     except ValidationError:
-        warn(f"{run / NAME} is damaged, and left out.")
+        return None
+
+
+def read_examples(run: Path) -> list[Shown]:
+    if not (run / NAME).is_file():
         return []
+    shown = _read(run)
+    if shown is None:
+        warn(f"{run / NAME} is damaged, and left out.")
+    return shown or []

@@ -19,6 +19,17 @@ def log_path(run: Path, node: int, began: float) -> Path:
     return run / FOLDER / f"{datetime.fromtimestamp(began, UTC):%Y%m%d-%H%M%S}-node-{node}.log"
 
 
+def is_count(name: str) -> bool:
+    """Tell whether a path within a run is a count of deaths."""
+    return re.fullmatch(rf"{FOLDER}/deaths-[\w-]+\.json", name) is not None
+
+
+def is_ours(name: str) -> bool:
+    """Tell whether a path within a run is a log or a count, and not another file in the same folder."""
+    folder, _, file = name.partition("/")
+    return is_count(name) or (folder == FOLDER and _NAME.fullmatch(file) is not None)
+
+
 def _of_node(names: Iterable[str], node: int | None) -> list[str]:
     return sorted(name for name in names if (found := _NAME.fullmatch(name)) and node in (None, int(found[1])))
 

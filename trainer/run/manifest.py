@@ -131,6 +131,10 @@ class Manifest(Environment):
             recipe = recipe.changed("data", template_date=self.recipe.data.template_date)
         return recipe
 
+    def changed_plugins(self, other: "Manifest") -> list[str]:
+        """List the files and modules of `other` whose source this run has not had."""
+        return [place for place, digest in other.plugins.items() if digest not in self.plugins.values()]
+
     def public(self) -> "Manifest":
         """Return a copy that may be shared: with no text of the data, and no credential."""
         summary = {key: _without_text(value) for key, value in self.data_summary.items()}

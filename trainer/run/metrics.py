@@ -13,7 +13,7 @@ SAMPLES = "samples"  # the key of a few replies in a line
 
 
 def read_metrics(run: Path) -> list[Line]:
-    """A last line that is cut off, by a kill or because it is being written, is left out."""
+    """Read the lines, but for a last one that is cut off, by a kill or because it is being written."""
     path = run / NAME
     lines = []
     for number, text in enumerate(path.read_bytes().split(b"\n")[:-1] if path.is_file() else [], 1):
@@ -37,7 +37,7 @@ def rewind(run: Path, step: int) -> None:
 
 
 def is_evaluation(line: Line) -> bool:
-    """A run that learns from rewards has no held-out loss, but it always has replies."""
+    """Tell an evaluation from a step. A run that learns from rewards has no held-out loss, but always has replies."""
     return "eval_loss" in line or "eval_cut_off" in line
 
 
@@ -49,7 +49,10 @@ def losses(lines: list[Line]) -> dict[int, float]:
     return {line["step"]: line["loss"] for line in lines if "loss" in line}
 
 
-def without_samples(run: Path) -> bytes:
-    """Return the file for an upload, which must hold no text of the data."""
-    lines = ({key: value for key, value in line.items() if key != SAMPLES} for line in read_metrics(run))
+def without_text(run: Path) -> bytes:
+    """Return the file for an upload. Objectives and callbacks may log text of the data, so only numbers stay."""
+    lines = (
+        {key: value for key, value in line.items() if isinstance(value, int | float) or key == "strategy"}
+        for line in read_metrics(run)
+    )
     return "".join(json.dumps(line) + "\n" for line in lines).encode()

@@ -23,8 +23,10 @@ from trainer.storage import files
 
 SECONDS = 60  # for which a store may be silent
 ATTEMPTS = 4  # of each request to S3
+LARGEST_COPY_BYTES = 5 * 2**30  # of S3's CopyObject, which is all that pyarrow sends
 _BLOCK_BYTES = 2**24
 _URL = re.compile(r"(s3|gs)://([\w.-]+)(?:/(.*))?", re.DOTALL)
+# pyarrow raises a plain OSError for every answer of a store, so only its text tells a refusal from an outage.
 _REFUSED = re.compile(
     r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|NO_SUCH_BUCKET|Token|HTTP status (301|40[013])"
     r"|PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND|not found|does not exist|credentials"
@@ -78,7 +80,7 @@ class Folder:
     """A prefix in a bucket. Its methods raise UnfitError for a refusal, and RetryableError for other trouble."""
 
     def __init__(self, url: str, key: str) -> None:
-        """`key` is the recipe key, for messages."""
+        """Parse the address. `key` is the recipe key, for messages."""
         found = _URL.fullmatch(url)
         if found is None or {"..", "."} & set(url.split("/")):
             raise UnfitError(f'{key}: "{url}" is not an address like s3://bucket/folder or gs://bucket/folder.')
@@ -151,9 +153,14 @@ class Folder:
         finally:
             partial.unlink(missing_ok=True)
 
-    def move(self, name: str, new_name: str) -> None:
+    def copy(self, name: str, new_name: str, size: int) -> None:
+        """Copy an object of `size` bytes. One that is too large for a single request passes through this machine."""
         with self._store() as store:
-            store.mv(self._path(name), self._path(new_name))
+            if size <= LARGEST_COPY_BYTES:
+                store.fs.copy_file(self._path(name), self._path(new_name))
+            else:
+                with store.open(self._path(name)) as source:
+                    self.write(new_name, source)
 
     def remove(self, name: str) -> None:
         """Remove an object, or a folder with all that it holds."""

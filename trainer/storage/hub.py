@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from typing import TypeVar
 import httpx2
 from huggingface_hub import HfApi, constants, errors, get_token
 from huggingface_hub.utils import parse_ratelimit_headers
+from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from trainer.console import warn
 from trainer.errors import RetryableError, UnfitError
@@ -23,6 +23,7 @@ SECRET_VARIABLE = "TRAINER_SECRET_NAME"  # in a pod: the Kubernetes secret from 
 _TIMEOUT_SECONDS = 20
 UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, ConnectionError)
 WAITS = (2, 4, 8, 16, 32)  # seconds before each new attempt, where the Hub names none
+_UNREACHABLE_RETRIES = 2
 _LONGEST_WAIT = 301  # its rate limits are counted over five minutes
 _unanswered: dict[str, Exception] = {}  # why `resolve` last fell back on the cached copy of a repository
 
@@ -83,18 +84,35 @@ def _wait_asked_for(error: BaseException) -> int | None:
     return None
 
 
+def _is_unreachable(error: BaseException) -> bool:
+    """Tell whether a connection was refused or its name not resolved, though the user has not gone offline."""
+    return isinstance(error, UNREACHABLE) and not constants.HF_HUB_OFFLINE
+
+
 def retried(action: Callable[[], T], retries: int | None = None) -> T:
     """Call `action` until the Hub's passing trouble is over, waiting as long as its headers ask."""
-    for wait in WAITS[:retries]:
-        try:
-            return action()
-        except Exception as error:
-            if (trouble := passing_trouble(error)) is None:
-                raise
-            seconds = asked if (asked := _wait_asked_for(error)) is not None else wait
-            warn(f"{trouble}; trying again in {seconds} s.")
-            time.sleep(seconds)
-    return action()
+    waits = WAITS[:retries]
+
+    def error_of(state: RetryCallState) -> BaseException:
+        error = state.outcome.exception() if state.outcome else None
+        assert error is not None
+        return error
+
+    def is_last(state: RetryCallState) -> bool:
+        # A machine with no network is more common than an outage, and its user should not wait a minute.
+        allowed = waits if passing_trouble(error_of(state)) else waits[:_UNREACHABLE_RETRIES]
+        return state.attempt_number > len(allowed)
+
+    def wait(state: RetryCallState) -> float:
+        asked = _wait_asked_for(error_of(state))
+        return WAITS[min(state.attempt_number, len(WAITS)) - 1] if asked is None else asked
+
+    def announce(state: RetryCallState) -> None:
+        trouble = passing_trouble(error_of(state)) or f"{constants.ENDPOINT} cannot be reached"
+        warn(f"{trouble}; trying again in {state.upcoming_sleep:g} s.")
+
+    is_worth_it = retry_if_exception(lambda error: passing_trouble(error) is not None or _is_unreachable(error))
+    return Retrying(retry=is_worth_it, stop=is_last, wait=wait, before_sleep=announce, reraise=True)(action)
 
 
 def patiently(what: str, action: Callable[[], T]) -> T:
@@ -129,8 +147,9 @@ def _refusals_explained(what: str) -> Iterator[None]:
         cause = cause or f"is not on this disk, and the Hub does not serve it (HTTP {status}). Check the name"
         raise UnfitError(f"{what} {cause}.\n{_access_advice()}") from error
     except UNREACHABLE as error:
-        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"{constants.ENDPOINT} cannot be reached"
-        raise UnfitError(f"{what} is not on this disk, and {cause}.\nConnect, or name a local path.") from error
+        cause = f"{constants.ENDPOINT} cannot be reached" if _is_unreachable(error) else "HF_HUB_OFFLINE is set"
+        kind = RetryableError if _is_unreachable(error) else UnfitError
+        raise kind(f"{what} is not on this disk, and {cause}.\nConnect, or name a local path.") from error
 
 
 def snapshot_folder(repo: str, kind: str, commit: str) -> Path:
@@ -142,7 +161,7 @@ def _cache(repo: str, kind: str) -> Path:
 
 
 def resolve(repo: str, kind: str, revision: str | None) -> tuple[str, list[str] | None]:
-    """The commit that `revision` names, and its files. With the Hub down: the cached commit, and None."""
+    """Return the commit that `revision` names, and its files. With the Hub down: the cached commit, and None."""
     reference = _cache(repo, kind) / "refs" / (revision or "main")
     try:
         info = HfApi().repo_info(repo, repo_type=kind, revision=revision, timeout=_TIMEOUT_SECONDS)

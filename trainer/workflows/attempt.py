@@ -1,16 +1,18 @@
-"""All that surrounds one start of a run, however it ends: the lock, the log, the count of deaths and the remote."""
+"""All that surrounds one start of a run, however it ends: the lock, the log, the count of deaths and the stores."""
 
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+from huggingface_hub import constants
 
 from trainer import __version__, errors
-from trainer.console import is_first_rank, say, started_by_launcher
+from trainer.console import is_first_rank, say, started_by_launcher, warn
 from trainer.environment import node_name
 from trainer.launch.outcome import Outcome
 from trainer.launch.tee import Tee
@@ -19,16 +21,34 @@ from trainer.recipe.schema import Recipe
 from trainer.run import directory, logs
 from trainer.run.deaths import Deaths
 from trainer.run.manifest import require_manifest
-from trainer.sync.bucket import Mirror
+from trainer.sync.bucket import BucketStore
+from trainer.sync.hub import HubStore
+from trainer.sync.mirror import Mirror
+from trainer.sync.store import RunStore, StoredRun
 
 LOCK_SECONDS = 900  # longer than a pod may take to save, or a rank to notice that its peers are gone
 
 
+def _stores(run: Path, recipe: Recipe) -> list[RunStore]:
+    """List the places that keep a copy of the run. The bucket comes first, since it has all of it."""
+    output = recipe.output
+    stores: list[RunStore] = []
+    if output.remote:
+        stores.append(BucketStore(run, output.remote, output.keep))
+    if output.hub_repo and constants.HF_HUB_OFFLINE:
+        warn(f"HF_HUB_OFFLINE is set, so {output.hub_repo} is not used. To upload the run later: trainer push {run}")
+    elif output.hub_repo:
+        stores.append(HubStore(run, output.hub_repo, output.hub_private))
+    return stores
+
+
 class Attempt:
+    """Holds what one start needs, from `open` until `close`. Only the leading process takes the lock and uploads."""
+
     def __init__(self, recipe: Recipe, topology: Topology) -> None:
-        self.run = Path(recipe.output.dir).expanduser()
+        self.run, self._recipe = Path(recipe.output.dir).expanduser(), recipe
         self.is_main = topology.node_rank == 0 and is_first_rank()
-        self._mirror = Mirror(self.run, recipe) if self.is_main and recipe.output.remote else None
+        self._mirrors: list[Mirror] = []
         self._node, self._has_peers = topology.node_rank, topology.nodes > 1 or started_by_launcher()
         self._is_scheduled = topology.nodes > 1 or "PET_NNODES" in os.environ
         self._who = f"rank-{os.environ.get('RANK', 0)}" if started_by_launcher() else f"node-{self._node}"
@@ -40,8 +60,11 @@ class Attempt:
         folder = self._log.parent.absolute()
         self._new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
 
-    def open(self, held: ExitStack, restart: bool) -> None:
-        """Take the lock, begin the log, fetch the run and count this start. `held` then keeps the lock."""
+    def open(self, held: ExitStack, restart: bool, require_same: Callable[[RunStore, StoredRun], None]) -> None:
+        """Take the lock, begin the log, fetch the run and count this start. `held` then keeps the lock.
+
+        `require_same` may refuse a store's run before it is fetched.
+        """
         if self.is_main:
             self._lock(held)
         with directory.writing(self.run):
@@ -50,13 +73,15 @@ class Attempt:
         held.callback(self._deaths.end, errors.FAILED, "")  # for a caller that leaves without `close`
         held.callback(self._tee.close)
         try:
-            if self._mirror:
-                self._mirror.open(restart)
+            if self.is_main:
+                self._mirrors = [Mirror(store) for store in _stores(self.run, self._recipe)]
+            for mirror in self._mirrors:
+                mirror.open(restart, require_same)
         finally:  # after the fetch, which brings the count to an empty disk
             with directory.writing(self.run):
                 self._deaths.begin(self._log, restart, self._has_peers)
-        if self._mirror:
-            self._mirror.start()
+        for mirror in self._mirrors:
+            mirror.start()
 
     def _lock(self, held: ExitStack) -> None:
         """Take the run's lock. Under a scheduler its holder is a lost or dying node, so wait for that to let go."""
@@ -78,14 +103,14 @@ class Attempt:
                 ) from None
 
     def set_aside(self) -> None:
-        """Move the earlier run out of the way, here and in the remote."""
-        if self._mirror:
-            self._mirror.set_aside()
+        """Move the earlier run out of the way, here and in the stores."""
+        for mirror in self._mirrors:
+            mirror.store.set_aside()
         directory.set_aside(self.run)
 
     def begin_uploads(self) -> None:
-        if self._mirror:
-            self._mirror.begin()
+        for mirror in self._mirrors:
+            mirror.begin()
 
     def close(self, outcome: Outcome) -> int:
         """Record the end once its message is printed, and return the exit code."""
@@ -93,10 +118,10 @@ class Attempt:
             self._tee.close()
         self._deaths.end(outcome.code, outcome.message)
         code = outcome.code
-        if self._mirror:
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGINT, signal.SIG_DFL)  # all is safe on the disk, so a person need not wait
-            code = self._mirror.finish(code)
+        if self._mirrors and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # all is safe on the disk, so a person need not wait
+        for mirror in self._mirrors:
+            code = mirror.finish(code)
         if code == errors.UNFIT and self._tee:
             self._leave_no_trace()
         return code

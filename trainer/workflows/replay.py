@@ -7,6 +7,7 @@ from trainer.errors import UnfitError
 from trainer.launch.outcome import Outcome
 from trainer.plan.machine import Machine
 from trainer.recipe.schema import Recipe
+from trainer.run.differences import differences, listed
 from trainer.run.manifest import Manifest, this_environment
 from trainer.run.metrics import losses, read_metrics
 
@@ -19,6 +20,12 @@ def replay_recipe(manifest: Manifest, run: Path, output: Path) -> Recipe:
     if not losses(read_metrics(run)):
         raise UnfitError(f"{run} has taken no step, so there is nothing to compare with.")
     return manifest.recipe.changed("output", dir=str(output), trackers=[], hub_repo=None, remote=None)
+
+
+def require_replayable(recorded: Manifest, asked: Manifest) -> None:
+    changes = differences(recorded, asked)
+    if changes:
+        raise UnfitError(f"The run cannot be replayed:\n{listed(changes)}Restore them.")
 
 
 def replay_ranks(manifest: Manifest, machine: Machine) -> int:

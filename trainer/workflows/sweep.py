@@ -21,8 +21,8 @@ from trainer.plan.machine import this_machine
 from trainer.recipe import text
 from trainer.recipe.schema import Recipe
 from trainer.report import write_report
-from trainer.run import directory
 from trainer.run.best import Criterion, definition, is_loss
+from trainer.run.differences import differences, listed
 from trainer.run.final import has_whole_result
 from trainer.run.location import final_step
 from trainer.run.manifest import read_manifest
@@ -30,7 +30,7 @@ from trainer.run.metrics import read_metrics
 from trainer.storage.files import value_digest
 from trainer.workflows.preflight.check import preflight, require_fit_data, with_batch_size
 from trainer.workflows.recipes import runnable_recipe
-from trainer.workflows.train import manifest_of, pins_of
+from trainer.workflows.record import manifest_of, pins_of
 
 MOST_RUNS = 256
 _BY_A_TASK_METRIC = "A task metric ranks any runs: add evaluation.metrics=[rouge_l] evaluation.best=eval_rouge_l."
@@ -181,9 +181,8 @@ def _check(point: _Point, nproc: int | None, smoke: bool) -> _Checked:
         raise UnfitError(f"No run is started, since {run.name} is unfit: {error}") from error
     if not job.summary.eval_examples:
         raise UnfitError("A sweep ranks its runs on held-out data. Set data.eval, or data.eval_fraction=0.1.")
-    if earlier and (changes := directory.differences(earlier, manifest_of(job, smoke))):
-        listed = "".join(f"  {line}\n" for line in changes)
-        raise UnfitError(f"{run} is from a sweep that differs from this one:\n{listed}Set another output.dir.")
+    if earlier and (changes := differences(earlier, manifest_of(job, smoke))):
+        raise UnfitError(f"{run} is from a sweep that differs from this one:\n{listed(changes)}Set another output.dir.")
     return _Checked(earlier is not None and has_whole_result(run, earlier), _targets_digest(job.corpus().held_out))
 
 

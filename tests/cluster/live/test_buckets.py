@@ -86,7 +86,10 @@ def test_a_pod_with_an_empty_disk_resumes_and_the_remote_keeps_what_the_disk_doe
     assert "Stopped by SIGTERM. Step 3 is saved" in logs and SECRET not in logs + resumed.err
 
     pod("--restart", "training.max_steps=1").wait().ok()
-    assert whole(store) == [1] and "old-2/final/adapter_model.safetensors" in store.names(store.folder)
+    assert whole(store) == [1]
+    adapter = "final/adapter_model.safetensors"  # which is over the limit of one copy request, as set for tests
+    assert store.get(f"{store.folder}/old-2/{adapter}") == (unbroken[1] / adapter).read_bytes()
+    assert [request for request in store.relay.requests if request.startswith(f"GET /{store.folder}/{adapter}")]
 
 
 def test_a_pod_that_is_killed_in_an_upload_leaves_no_half_checkpoint(store, pod, unbroken):
@@ -141,7 +144,7 @@ def test_a_store_that_refuses_is_final_and_one_that_is_down_is_not_taken_for_emp
     assert "but is not a run" in pod().wait().err
     store.relay.cutting = "/"
     down = pod().wait()
-    assert down.code == 200 and "cannot be reached" in down.err and not steps()
+    assert down.code == 1 and "cannot be reached" in down.err and "Trying again" in down.err and not steps()
 
 
 def test_data_and_a_model_in_a_bucket_train_as_those_on_the_disk_do(store, unbroken):
