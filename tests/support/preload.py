@@ -24,4 +24,5 @@ for _module in (
 ):
     importlib.import_module(_module)
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # builds a table
+importlib.import_module("trainer.data.secrets").scanner()  # which every `check` needs
 gc.freeze()  # or each process's first collection would copy every page

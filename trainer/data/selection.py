@@ -12,6 +12,7 @@ from trainer.storage.text import COMPRESSIONS
 
 ENDINGS = f"{', '.join(FORMATS)} (text also with {', '.join(COMPRESSIONS)})"
 _ABOUT_DATA = r"(meta|metadata|stats|statistics|manifest|config|schema|index|info|infos)\.json"
+_BESIDE_LOGS = re.compile(r"(^|/)(tool-results/.+|agent-[\w-]+\.meta\.json|sessions-index\.json|base_state\.json)$")
 _NAMED_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
@@ -26,10 +27,17 @@ def select(names: list[str], source: Source, key: str) -> tuple[list[str], str]:
 def data_among(names: list[str]) -> list[str]:
     """Leave out what is not data: other formats, descriptions of the data, and packed copies of its files."""
     data = [name for name in names if format_of(name) and PurePosixPath(name).stem.upper() not in ("README", "LICENSE")]
-    data = without_descriptions(data) or data
+    data = without_descriptions(_without_agents_files(data)) or data
     data = [name for name in data if format_of(name) not in ("text", "sheet")] or data
     present = set(data)
     return [name for name in data if uncompressed(name) == name or uncompressed(name) not in present]
+
+
+def _without_agents_files(names: list[str]) -> list[str]:
+    """Leave out the files that coding agents keep beside their logs."""
+    has_trajectories = any(name.endswith((".traj", ".traj.json")) for name in names)
+    patches = {name for name in names if has_trajectories and PurePosixPath(name).name == "preds.json"}
+    return [name for name in names if name not in patches and not _BESIDE_LOGS.search(name)]
 
 
 def without_descriptions(names: list[str]) -> list[str]:

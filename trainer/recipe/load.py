@@ -1,5 +1,6 @@
 """Build a recipe from its layers: what it extends, its own file, then the overrides."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -164,11 +165,31 @@ def build(layers: Sequence[Layer]) -> Recipe:
                 values[section].pop(key, None)
         values = _merged(values, layer.values)
     values = _merged({"model": {}, "data": {}, "output": {"dir": f"runs/{values.get('name')}"}}, values)
+    _read_tool_files(values["data"])
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
         faults = explain(error, Recipe, if_missing=_IF_MISSING)
         raise UnfitError("\n".join(f"{_place(key, layers)}: {fault}" for key, fault in faults.items())) from error
+
+
+def _read_tool_files(data: Any) -> None:
+    """Put the schemas of a file that `tools` names in its place, so that they stay with the recipe wherever it goes."""
+    if not isinstance(data, dict):
+        return
+    sections: list[Any] = [data]
+    for key in ("train", "eval"):
+        sections += data[key] if isinstance(data.get(key), list) else [data.get(key)]
+    for section in sections:
+        if isinstance(section, dict) and isinstance(section.get("tools"), str):
+            path = Path(section["tools"]).expanduser()
+            if not path.is_file():
+                raise UnfitError(f"data.tools: there is no file {path}. Name a JSON file with a list of tool schemas.")
+            try:
+                tools = json.loads(text.read(path))
+            except (ValueError, RecursionError) as error:
+                raise UnfitError(f"data.tools: {path} is not valid JSON ({error}). Correct it.") from error
+            section["tools"] = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
 
 
 def _place(key: Key, layers: Sequence[Layer]) -> str:

@@ -38,11 +38,12 @@ from trainer.recipe.splits import checked_split
 Split = Annotated[Text, AfterValidator(checked_split)]
 Column = Literal["messages", "tools", "system", "prompt", "response", "chosen", "rejected", "label", "text", "history"]
 OtherColumns = Literal["read", "ignore"]
+Secrets = Literal["auto", "mask", "keep"]
 Roles = dict[Text, Literal["system", "user", "assistant", "tool", "tool_call"] | None]
 # The keys of a source that say how its rows become conversations. One that it leaves out comes from `data`.
 SHAPING = (
     *("transform", "columns", "other_columns", "message_keys", "roles"),
-    *("system", "prompt_format", "prompt_fallbacks", "response_format", "ignore"),
+    *("system", "prompt_format", "prompt_fallbacks", "response_format", "ignore", "tools", "secrets"),
 )
 Strategy = Literal["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp"]
 Optimizer = Literal["adamw", "adamw_8bit", "muon"]
@@ -152,6 +153,8 @@ class Source(Section):
     message_keys: dict[Text, Text] | None = None
     roles: Roles | None = None
     transform: Text | None = None
+    tools: list[dict[str, JsonValue]] | None = None
+    secrets: Secrets | None = None
     dataset_info: DatasetInfo | None = None
     """Makes `path` a name in LLaMA-Factory's dataset_info.json."""
 
@@ -224,6 +227,10 @@ class Data(Section):
     """Our name for each of the file's roles, or null to leave its messages out."""
     transform: Text | None = None
     """A function that rewrites each row, as `FILE.py:NAME` or `package.module:NAME`."""
+    tools: list[dict[str, JsonValue]] | None = None
+    """Tool schemas for conversations that have none: a list, or a JSON file that is read into the recipe."""
+    secrets: Secrets = "auto"
+    """`auto` masks credentials in agents' logs, and `check` names other rows that hold one; or `mask` or `keep` all."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
     """What makes one document in a plain text file."""
     chat_template: Text = "auto"

@@ -18,6 +18,7 @@ from trainer.run.examples import read_examples
 EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "0.1.0": {
         "data.overlong": "truncate",
+        "data.secrets": "keep",
         "data.encoding": "utf-8",  # but see `_detected_encodings`
         "data.holdout": "as_given",
     },

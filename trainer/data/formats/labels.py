@@ -7,6 +7,7 @@ from trainer.errors import RowError
 
 _COLUMNS = ("label", "kto_tag", "desirable", "is_desirable", "correct", "is_correct", "thumbs_up")
 _WORDS = {"desirable": True, "undesirable": False, "good": True, "bad": False, "correct": True, "incorrect": False}
+_SIGNED = {"+1": True, "-1": False, "-1.0": False, "−1": False}
 # Each of these may be a verdict on the answer, or the class of the question, unless data.columns.label says which.
 _UNCLEAR = dict.fromkeys(("yes", "positive", "chosen", "accepted", "right"), True)
 _UNCLEAR |= dict.fromkeys(("no", "negative", "rejected", "wrong"), False)
@@ -20,7 +21,9 @@ def verdict_of(row: Row) -> bool | None:
     for name in (name for name in ((folded(named),) if named else _COLUMNS) if name in row.left()):
         value = row.given[name]
         word = folded(value) if isinstance(value, str) else None
-        if (verdict := (_WORDS | _UNCLEAR if named else _WORDS).get(word or "", truth(value))) is not None:
+        verdict = (_WORDS | _UNCLEAR if named else _WORDS).get(word or "", truth(value))
+        verdict = _SIGNED.get(str(value).strip(), verdict)
+        if verdict is not None:
             row.take(name)
             return verdict
         is_number = isinstance(value, int | float) or (word or "").lstrip("_").replace(".", "").isdigit()

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from trainer.data.examples import Content, Conversation, Document, Labelled, Message, Pair
+from trainer.data.examples import Content, Conversation, Document, Labelled, Message, Pair, Tool
 from trainer.data.formats import anthropic, bedrock, exchanges, gemini, glaive, hermes, hh, responses, xlam
 from trainer.data.formats.advice import unknown_layout
 from trainer.data.formats.labels import verdict_of
 from trainer.data.formats.leftovers import looks_like, way_out
+from trainer.data.formats.logs.conversations import LogRow
 from trainer.data.formats.messages import are_messages, to_messages
 from trainer.data.formats.naming import as_named
+from trainer.data.formats.nested import with_nested_columns, with_verl_reference
 from trainer.data.formats.parts import text_of
 from trainer.data.formats.pretokenized import MASKS, to_tokens
 from trainer.data.formats.row import KNOWN, Row, Shaping
@@ -34,7 +36,8 @@ class Normalized(NamedTuple):
 
 
 def is_known_column(name: str, columns: Mapping[str, str], shaping: Shaping = _AS_WRITTEN) -> bool:
-    return folded(name) in {*KNOWN, *_OWN_COLUMNS, *map(folded, columns.values()), *shaping.columns}
+    named = {*map(folded, columns.values()), *shaping.columns}
+    return folded(name) in {*KNOWN, *_OWN_COLUMNS, *named, *(other.partition(".")[0] for other in named)}
 
 
 def normalize(
@@ -51,11 +54,15 @@ def normalize(
     Without `needs_answer`, a row may be a prompt alone, and is a pair only if it has no other answer. With
     `needs_label`, it must be a labelled answer or a pair.
     """
-    name = None
+    name = raw.layout if isinstance(raw, LogRow) else None
     if isinstance(raw, list) and raw and is_part_of_a_conversation(raw[0]):
         name, raw = "list of messages" if are_messages(raw) else "list of turns", {"messages": raw}
     if not isinstance(raw, dict):
         raise RowError(f'the row is {kind_of(raw)}; expected an object, like {{"messages": [...]}}')
+    if not needs_answer:
+        columns = with_verl_reference(raw, columns)
+    if columns or shaping.formats or shaping.system:
+        raw = with_nested_columns(raw, {*columns.values(), *shaping.columns})
     named, others = as_named(fields(raw, "the row"), columns, shaping)
     given = written = _without(named, shaping.ignore)
     asked = {*columns, *shaping.formats} & {"messages", "prompt", "response", "text"}
@@ -116,7 +123,7 @@ def _by_layout(row: Row, pairs: bool, asked: set[str], note: Note) -> tuple[str,
     if "text" not in asked and (found := _messages(row, asked, is_pair, note)):
         layout, messages = found
         exchanges.complete_answer(row, messages, note)
-        conversation = Conversation(messages, to_tools(row["tools"]), _template_arguments(row))
+        conversation = Conversation(messages, _tools(row), _template_arguments(row))
         verdict = verdict_of(row) if messages[-1]["role"] == "assistant" else None
         return layout, conversation if verdict is None else Labelled(conversation, verdict)
     if "text" in row.names and ("text" in asked or not (is_pair or row.shaping.formats)):
@@ -163,7 +170,11 @@ def _messages(row: Row, asked: set[str], is_pair: bool, note: Note) -> tuple[str
 def _pair(row: Row, note: Note) -> tuple[str, Pair]:
     if "response" in row.shaping.formats and "chosen" in row.names and row.needs_answer:
         raise RowError("data.response_format has no use for a pair, whose answers are chosen and rejected. Remove it")
-    return "preference pairs", Pair(*exchanges.pair_of(row, note), to_tools(row["tools"]), _template_arguments(row))
+    return "preference pairs", Pair(*exchanges.pair_of(row, note), _tools(row), _template_arguments(row))
+
+
+def _tools(row: Row) -> list[Tool]:
+    return to_tools(row["tools"]) or to_tools(list(row.shaping.tools))
 
 
 def _template_arguments(row: Row) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import IO, Any
 from backports.zstd import ZstdError
 from isal.igzip_lib import IsalError
 
+from trainer.data.read import strict_json
 from trainer.data.read.columnar import columnar_rows
 from trainer.data.read.decoding import open_data
 from trainer.data.read.json_rows import json_rows
@@ -24,7 +25,7 @@ Row = tuple[int, str | dict[str, Any] | RowError]
 """A line (for Parquet and Arrow, a row number from 1), and JSON text, a row's values, or what is wrong with it."""
 
 FORMATS = {
-    **dict.fromkeys([".jsonl", ".json", ".ndjson"], "json"),
+    **dict.fromkeys([".jsonl", ".json", ".ndjson", ".traj"], "json"),
     **dict.fromkeys([".csv", ".tsv"], "table"),
     **dict.fromkeys([".txt", ".text", ".md"], "text"),
     ".parquet": "parquet",
@@ -40,6 +41,13 @@ class ReadOptions:
     note: Callable[[str], None] = lambda text: None
     is_turn: Callable[[Any], bool] = lambda item: False  # whether a list of such items is one conversation
     encoding: str = "utf-8"  # of a text file without a byte-order mark
+
+
+def parsed(row: str | dict[str, Any] | RowError) -> Any:
+    """Return the values of a row as a reader gave it, or raise RowError."""
+    if isinstance(row, RowError):
+        raise row
+    return strict_json.loads(row) if isinstance(row, str) else row
 
 
 def uncompressed(name: str) -> str:

@@ -35,6 +35,7 @@ from trainer.run.manifest import Manifest
 from trainer.storage import hub
 from trainer.workflows.preflight.evaluation import plan_evaluations, require_known_metrics
 from trainer.workflows.preflight.second_model import check_labelled_steps, with_second_model
+from trainer.workflows.preflight.secrets import secrets_notes
 from trainer.workflows.preflight.start_from import with_start
 from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
 from trainer.workflows.preflight.vllm_server import require_servable, require_server
@@ -86,6 +87,7 @@ def check(recipe: Recipe, machine: Machine) -> Check:
     reason = objection(job.summary, recipe.data.on_bad_row)
     if reason is None:
         require_server(job, must_answer=False)
+    found["notes"] += secrets_notes(recipe)
     if reason and not job.summary.problems:
         found["problems"] = [dict(zip(("source", "message"), reason.split(": ", 1), strict=True))]
     return Check(**found, ok=reason is None, trainable_parameters=job.sizes.trainable, objection=reason)

@@ -1,0 +1,1 @@
+"""Read the logs and trajectories of coding agents as conversations. docs/guides/agent-logs.md describes how."""
