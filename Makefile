@@ -1,5 +1,5 @@
 BIN := .venv/bin
-VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' trainer/__init__.py)
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' trainer/version.py)
 REPOSITORY = $(if $(REGISTRY),$(REGISTRY:/=)/)recipe-trainer
 # The tag names what goes into the image, so that no node can hold another image under it.
 TAG = $(VERSION)-$(shell scripts/content-hash.sh FLASH_ATTN=$(FLASH_ATTN) $(BUILD_ARGS))
@@ -11,7 +11,7 @@ SMOKE_FLAG = $(if $(filter-out 0,$(SMOKE)),--smoke)
 export PYTHON
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train test test-slow test-cluster test-docker lint lint-workflows lint-image lock docs reference manifests image-name build push deploy bench soak gpu-check
+.PHONY: help setup train test test-wide test-slow test-cluster test-docker lint lint-workflows lint-image lock docs reference manifests image-name build push deploy bench soak gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -31,6 +31,9 @@ train: ## Train RECIPE=quickstart, in the image where Docker has GPUs or with DO
 
 test: .venv/.dev ## Run the tests that need no GPU
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-wide: .venv/.dev ## Run the slow tests that CI runs: each objective on two ranks, and every architecture
+	$(BIN)/pytest -m ci -n 2 --dist worksteal $(ARGS)
 
 test-slow: .venv/.dev ## Run the tests that start many launchers or the real model
 	$(BIN)/pytest -m slow $(ARGS)

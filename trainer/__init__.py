@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import RetryableError, StoppedError, TrainerError, UnfitError
+from trainer.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trainer.api import Run, check, estimate, open_run, train
@@ -19,7 +20,6 @@ __all__ = [
     "open_run",
     "train",
 ]
-__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""KTO, DPO with full weights and distillation give the same run on any layout, and resume as they were."""
+"""KTO, SimPO, DPO with full weights and distillation give the same run on any layout, and resume as they were."""
 
 import json
 import shutil
@@ -22,6 +22,10 @@ pytestmark = pytest.mark.slow
 FULL = {"adapter": {"type": "none"}, "training": {"learning_rate": 1e-4}}
 
 
+def in_ci(*values):
+    return pytest.param(*values, marks=pytest.mark.ci)
+
+
 def labelled(count, start=0):
     return [row | {"label": at % 3 > 0} for at, row in enumerate(chats(count, start))]
 
@@ -30,10 +34,13 @@ def recipe_for(case, folder):
     if case.startswith("kto"):
         sections = {"objective": {"type": "kto", "undesirable_weight": 2}} | (FULL if case == "kto-full" else {})
         return tiny_recipe("llama", labelled(9), labelled(6, 100), folder, **sections)
+    if case == "simpo":
+        return tiny_recipe("mistral", pairs(9), pairs(3, 100), folder, objective={"type": "simpo"})
     if case == "dpo-full":
         return tiny_recipe("gemma3", pairs(9), pairs(3, 100), folder, objective={"type": "dpo"}, **FULL)
     family = "glm4_moe_lite" if case == "distill" else "gemma3"
-    teacher = shutil.copytree(twin_of(find_model(Model(name=f"miniature:{family}"))), folder / "teacher")
+    student = find_model(Model(name=f"miniature:{family}"))
+    teacher = shutil.copytree(twin_of(student.config(), student.tokenizer()), folder / "teacher")
     objective = {"type": "distill", "teacher": str(teacher), "on_policy": case == "on-policy", "max_new_tokens": 6}
     return tiny_recipe(family, folder=folder, objective=objective, **FULL if case == "distill-full" else {})
 
@@ -55,10 +62,11 @@ def one_rank(tmp_path_factory):
 @pytest.mark.parametrize(
     ("case", "strategy"),
     [
-        *[("kto", "ddp"), ("kto", "zero2"), ("kto-full", "zero3"), ("kto-full", "fsdp")],
-        *[("dpo-full", "zero1"), ("dpo-full", "zero3"), ("dpo-full", "fsdp")],
-        *[("distill", "zero3"), ("distill", "fsdp"), ("distill-full", "zero3"), ("distill-full", "zero2")],
-        *[("on-policy", "fsdp"), ("on-policy", "zero3")],
+        *[("kto", "ddp"), ("kto", "zero2"), in_ci("kto-full", "zero3"), ("kto-full", "fsdp")],
+        *[("dpo-full", "zero1"), ("dpo-full", "zero3"), in_ci("dpo-full", "fsdp")],
+        *[in_ci("distill", "zero3"), ("distill", "fsdp"), ("distill-full", "zero3"), ("distill-full", "zero2")],
+        *[in_ci("on-policy", "fsdp"), ("on-policy", "zero3")],
+        in_ci("simpo", "zero2"),
     ],
 )
 def test_two_ranks_train_as_one_does(one_rank, case, strategy):

@@ -83,7 +83,8 @@ def has_target(skeleton, group):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ARCHITECTURES]
+    "name",
+    [pytest.param(name, marks=() if name in QUICK else [pytest.mark.slow, pytest.mark.ci]) for name in ARCHITECTURES],
 )
 def test_log_probabilities_and_gradients_equal_plain_pefts_as_the_docs_say(name):
     row = row_of(name)

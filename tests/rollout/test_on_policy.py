@@ -67,7 +67,8 @@ def test_a_step_computes_each_prompt_once_and_only_groups_with_spread(on_one_ran
 @pytest.mark.parametrize(
     ("strategy", "words"),
     [
-        *((strategy, ()) for strategy in ("ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp")),
+        *((strategy, ()) for strategy in ("ddp", "zero1", "zero2", "zero3_offload", "fsdp")),
+        pytest.param("zero3", (), marks=pytest.mark.ci),
         *((strategy, ("adapter.type=none", "objective.beta=0.1")) for strategy in ("zero3", "fsdp")),
         *((strategy, ("model.quantization=nf4", "objective.beta=0.1")) for strategy in ("zero3", "fsdp")),
     ],

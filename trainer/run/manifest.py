@@ -11,12 +11,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from trainer import __version__
 from trainer.errors import UnfitError
 from trainer.recipe import credentials, text
 from trainer.recipe.schema import Recipe
 from trainer.run import migrations
 from trainer.storage.files import file_digest, shipped, write_whole
+from trainer.version import __version__
 
 FORMAT = 1
 _OWN_WORDS = ("layouts", "histogram", "warning")  # the keys of the data's summary whose text is all the package's

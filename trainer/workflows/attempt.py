@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub import constants
 
-from trainer import __version__, errors
+from trainer import errors
 from trainer.console import is_first_rank, say, started_by_launcher, warn
 from trainer.environment import node_name
 from trainer.launch.outcome import Outcome
@@ -25,6 +25,7 @@ from trainer.sync.bucket import BucketStore
 from trainer.sync.hub import HubStore
 from trainer.sync.mirror import Mirror
 from trainer.sync.store import RunStore, StoredRun
+from trainer.version import __version__
 
 LOCK_SECONDS = 900  # longer than a pod may take to save, or a rank to notice that its peers are gone
 
