@@ -39,29 +39,17 @@ def run_rank(job: Job, watch: Watch) -> Outcome:
 
 
 def explain(error: BaseException, job: Job) -> Outcome:
+    """Turn an error that the trainer did not raise itself into an exit code and advice."""
     first_line = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
     if message := hardware_fault(error):
-        return Outcome(code=errors.RETRYABLE, message=message)
+        return Outcome(code=errors.RETRYABLE, message=message, is_cause=True)
     if message := locked_memory_fault(error):
         return Outcome(code=errors.FAILED, message=message)
     if files.is_unwritable(error):
         message = disk_message(error, job.run) if files.is_full(error) else files.unwritable_message(error)
         return Outcome(code=errors.FAILED, message=message)
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        choices = job.choices
-        helps = {
-            f"lower execution.micro_batch_tokens (now {choices.micro_batch_tokens:,})": True,
-            "set execution.recompute=true": choices.keeps_attention or choices.recomputed_layers < job.sizes.layers,
-            "set execution.offload=true": job.machine.gpus and not choices.offloads,
-            "set execution.tile_tokens=4096": job.sizes.mlp_bytes and (choices.tile_tokens or math.inf) > 4096,
-            "set execution.strategy=zero3": job.ranks > 1 and not sharding_of(choices.strategy).weights,
-        }
-        ways = "; ".join(way for way, applies in helps.items() if applies)
-        message = (
-            f"Out of memory: {first_line}\nThese leave the result as it is, and the run resumes: {ways}.\n"
-            f"Past that, lower data.max_length (the longest example has {job.summary.longest:,} tokens)."
-        )
-        return Outcome(code=errors.FAILED, message=message)
+        return Outcome(code=errors.FAILED, message=f"Out of memory: {first_line}\n{_ways_to_make_room(job)}")
     from_torch_distributed = any(kind.__name__ == "DistError" for kind in type(error).__mro__)
     if job.ranks > 1 and (
         from_torch_distributed or (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)))
@@ -72,3 +60,20 @@ def explain(error: BaseException, job: Job) -> Outcome:
         advice = "The checkpoints so far are whole. Mend that code, and the same command resumes."
         return Outcome(code=errors.FAILED, message=f"{fault}\n{advice}")
     return Outcome(code=errors.FAILED, message="".join(traceback.format_exception(error)).rstrip())
+
+
+def _ways_to_make_room(job: Job) -> str:
+    choices = job.choices
+    ways = [f"lower execution.micro_batch_tokens (now {choices.micro_batch_tokens:,})"]
+    if choices.keeps_attention or choices.recomputed_layers < job.sizes.layers:
+        ways.append("set execution.recompute=true")
+    if job.machine.gpus and not choices.offloads:
+        ways.append("set execution.offload=true")
+    if job.sizes.mlp_bytes and (choices.tile_tokens or math.inf) > 4096:
+        ways.append("set execution.tile_tokens=4096")
+    if job.ranks > 1 and not sharding_of(choices.strategy).weights:
+        ways.append("set execution.strategy=zero3")
+    return (
+        f"These leave the result as it is, and the run resumes: {'; '.join(ways)}.\n"
+        f"Past that, lower data.max_length (the longest example has {job.summary.longest:,} tokens)."
+    )

@@ -4,7 +4,6 @@ import re
 
 from trainer.environment import node_name
 
-FAILED_GPU = "A GPU of node"  # how the message begins
 _HARDWARE = re.compile(
     r"\bECC\b|ECC_?Uncorrectable|NVLink ?(error|uncorrectable|fail)|(uncorrectable|over|fatal) NVLink"
     r"|fallen off the bus|GPU is lost|\bXid\b",
@@ -20,7 +19,7 @@ def hardware_fault(error: BaseException) -> str | None:
     if line is None or not isinstance(error, RuntimeError):
         return None
     return (
-        f"{FAILED_GPU} {node_name()} has failed: {line.strip()[:300]}\n"
+        f"A GPU of node {node_name()} has failed: {line.strip()[:300]}\n"
         "The checkpoints are whole. Take that node out of service; on another, the same command resumes."
     )
 

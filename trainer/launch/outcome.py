@@ -18,6 +18,7 @@ class Outcome(BaseModel):
 
     code: int
     message: str = ""
+    is_cause: bool = False  # of a retryable end, which is otherwise taken to follow from another rank's
     time: float = Field(default_factory=time.time)
 
 

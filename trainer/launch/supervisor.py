@@ -14,7 +14,6 @@ import psutil
 from trainer import errors
 from trainer.environment import node_name
 from trainer.launch.commands import launcher_command
-from trainer.launch.faults import FAILED_GPU
 from trainer.launch.outcome import VARIABLE, Mailbox, Outcome, is_running
 from trainer.launch.topology import Topology
 
@@ -98,7 +97,7 @@ def _root_cause(reported: list[Outcome], died: list[Outcome]) -> Outcome:
     by_time = sorted(reported, key=lambda outcome: (not outcome.message, outcome.time))
     real = [outcome for outcome in by_time if outcome.code not in (errors.FINISHED, errors.RETRYABLE)]
     lost = [outcome for outcome in by_time if outcome.code == errors.RETRYABLE]
-    real += [outcome for outcome in lost if outcome.message.startswith(FAILED_GPU)]
+    real += [outcome for outcome in lost if outcome.is_cause]
     return (real or died or lost or by_time)[0]
 
 

@@ -77,9 +77,9 @@ class _InChunks(torch.autograd.Function):
         for rows in (slice(start, start + size) for start in range(0, len(counts), size)):
             with torch.set_grad_enabled(wants_gradient):
                 logits = student.made(rows) / temperature
-            wanted = teacher.made(rows) / temperature
+            taught = teacher.made(rows) / temperature
             with torch.autocast(logits.device.type, enabled=False):
-                values, gradient, entropies = _of_logits(logits, wanted, beta)
+                values, gradient, entropies = _of_logits(logits, taught, beta)
                 total, entropy = total + values @ counts[rows], entropy + entropies @ counts[rows]
                 if logits.requires_grad:
                     logits.backward(gradient.mul_(counts[rows, None]))

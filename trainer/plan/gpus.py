@@ -36,7 +36,7 @@ def _plain(name: str) -> str:
 
 
 def _described(name: str) -> Gpu | None:
-    """Read a card that is given by its figures, like 48GiB,362TFLOPS."""
+    """Read a card that is given by its memory and its peak, like 48GiB,362TFLOPS."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)gi?b,(\d+(?:\.\d+)?)tflop/?s", _plain(name))
     return Gpu(*map(float, found.groups())) if found and all(map(float, found.groups())) else None
 

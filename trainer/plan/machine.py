@@ -73,21 +73,21 @@ def _listed() -> list[list[str]]:
 def _gpus() -> list[tuple[str, int]]:
     """Return the name and memory of each GPU that CUDA_VISIBLE_DEVICES leaves, or raise why one is missing."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    wanted = [entry.strip() for entry in (visible or "").split(",") if entry.strip()]
-    if visible is not None and wanted[:1] in ([], ["-1"], ["none"], ["NoDevFiles"]):  # the last is Slurm's
+    requested = [entry.strip() for entry in (visible or "").split(",") if entry.strip()]
+    if visible is not None and requested[:1] in ([], ["-1"], ["none"], ["NoDevFiles"]):  # the last is Slurm's
         return []
     rows = _listed()
     has_gpus = bool(rows)
-    if wanted:
+    if requested:
         rows = [
             row
-            for entry in wanted
+            for entry in requested
             for row in (rows[:1] if entry.startswith("MIG-") else rows)
             if entry == row[0] or row[1].startswith(entry) or entry.startswith("MIG-")
         ]
     expected = next((name for name in _EXPECTING if os.environ.get(name, "0") != "0"), None)
     # DeepSpeed's launcher numbers its ranks in this variable, also on a machine that has no GPU.
-    named = wanted and (has_gpus or not started_by_launcher())
+    named = requested and (has_gpus or not started_by_launcher())
     if not rows and (named or expected):
         name = "CUDA_VISIBLE_DEVICES" if named else expected
         raise UnfitError(

@@ -162,7 +162,7 @@ class Server:
     def _require_success(self, response: httpx.Response) -> None:
         if not response.is_success:
             kind = RetryableError if response.is_server_error or response.status_code in (408, 429) else TrainerError
-            advice = " Set VLLM_API_KEY to its key." * (response.status_code in (401, 403))
+            advice = " Set VLLM_API_KEY to its key." if response.status_code in (401, 403) else ""
             path = response.request.url.path
             raise kind(f"{self.name} answered {path} with {response.status_code}: {_message(response)}{advice}")
 

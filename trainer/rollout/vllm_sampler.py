@@ -44,7 +44,7 @@ class VllmSampler(Sampler):
                 self._load(weights)
             return self._server.sample(self._adapter, requests, decoding)
 
-        return self._on_leader(work)
+        return self._on_first_rank(work)
 
     def _load(self, weights: dict[str, Tensor]) -> None:
         # Never a name or a path that the server has seen, since it keeps prompts' keys and values under those.
@@ -63,7 +63,7 @@ class VllmSampler(Sampler):
             if model.id.startswith(self._prefix):
                 server.unload(model.id)
 
-    def _on_leader(self, work: Callable[[], list[Reply]]) -> list[Reply]:
+    def _on_first_rank(self, work: Callable[[], list[Reply]]) -> list[Reply]:
         control, world, future = self._control, self._control.world, Future[list[Reply] | tuple[str, int]]()
 
         def run() -> None:

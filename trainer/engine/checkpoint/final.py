@@ -86,6 +86,6 @@ def _read_back(paths: list[Path], expected: dict[str, Tensor], step: int, same_n
                         f"{name} was read back changed from {path}. Check the disk; the same command resumes."
                     )
                 count += tensor.numel()
-    wanted = sum(tensor.numel() for tensor in expected.values())
-    if count != wanted or any(tensor.numel() == 0 for tensor in expected.values()):
-        raise TrainerError(f"{paths[0].parent} holds {count:,} values of {wanted:,}. The last checkpoint is whole.")
+    needed = sum(tensor.numel() for tensor in expected.values())
+    if count != needed or any(tensor.numel() == 0 for tensor in expected.values()):
+        raise TrainerError(f"{paths[0].parent} holds {count:,} values of {needed:,}. The last checkpoint is whole.")

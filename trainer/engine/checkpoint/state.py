@@ -74,7 +74,7 @@ def save_checkpoint(
 
 @torch.no_grad()
 def restore_weights(learner: Learner, checkpoint: Path) -> None:
-    """Before the strategy is applied, so that its master copies start from these."""
+    """Load the trained weights. Call it before the strategy is applied, so that its master copies start from these."""
     parameters = learner.trainable_parameters()
     for _, name, tensor in stored_tensors(checkpoint, ("weight",)):
         parameter = parameters.pop(name, None)

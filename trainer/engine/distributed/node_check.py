@@ -98,7 +98,7 @@ def _all_reduce(world: World) -> tuple[float, bool]:
 
 
 def doubts(cards: list[Card]) -> list[str]:
-    """Name the cards that are slow beside their peers or their maker's figure, or whose memory others use."""
+    """Name the cards that are slow beside their peers or their rated speed, or whose memory others use."""
     lines = []
     for card in cards:
         if card.free < 0.8 * card.total:

@@ -20,7 +20,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Strategy(ABC):
-    """Every method that touches a parameter is collective: all ranks call it, in the same order."""
+    """Spreads a learner over the ranks. All ranks call each method that touches a parameter, in the same order."""
 
     name: str
     module: Any  # the learner as wrapped; call it for the forward pass
@@ -61,7 +61,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Gradients add up over micro-batches and over ranks."""
+        """Run the backward pass. Gradients add up over micro-batches and over ranks."""
 
     def update(self, learning_rate: float) -> float:
         """Clip and step, unless the gradient is not finite. Returns its norm before clipping."""
@@ -85,7 +85,7 @@ class Strategy(ABC):
         return norm
 
     def value(self, parameter: nn.Parameter) -> Tensor:
-        """A parameter whole, trained or not."""
+        """Return a parameter whole, trained or not."""
         return whole(parameter.detach())
 
     def moment(self, parameter: nn.Parameter, key: str) -> Tensor:
@@ -93,7 +93,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def set_moment(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
-        """After one update, which makes the optimizer's state exist."""
+        """Set one of AdamW's moments. It needs one update before, which makes the optimizer's state."""
 
     def set_step_count(self, step: int) -> None:
         if self.matrices:
@@ -107,7 +107,7 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def match_leader(learner: Learner, world: World) -> None:
+def match_first_rank(learner: Learner, world: World) -> None:
     """Give ranks that built the model on the meta device the first rank's buffers, and room for its parameters.
 
     That room is untouched host memory, which takes none until the strategy fills and shards it piece by piece.

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from trainer.engine.distributed.world import World
 from trainer.engine.job import Job
 from trainer.engine.learner import Learner
-from trainer.engine.strategies.base import Strategy, match_leader, receive
+from trainer.engine.strategies.base import Strategy, match_first_rank, receive
 from trainer.model.structure import blocks
 
 
@@ -19,7 +19,7 @@ class Fsdp(Strategy):
     def __init__(self, learner: Learner, job: Job, world: World) -> None:
         super().__init__(learner, job, world)
         mesh = init_device_mesh(world.device.type, (world.size,))
-        match_leader(learner, world)
+        match_first_rank(learner, world)
         # The learner comes last and takes the rest, so the head's weight is whole throughout its forward pass.
         second = blocks(learner.scorer.frozen.model) if learner.scorer.frozen else []
         for module in [*blocks(learner.model), *second, learner]:

@@ -31,7 +31,7 @@ def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def users_config(execution: Execution) -> tuple[str, dict[str, Any] | None]:
-    """The strategy that is asked for, and what counts of the user's own ZeRO file, if there is one."""
+    """Return the strategy that is asked for, and what counts of the user's own ZeRO file, if there is one."""
     given = execution.deepspeed_config
     if given is None:
         return execution.strategy, None
@@ -66,7 +66,7 @@ def users_config(execution: Execution) -> tuple[str, dict[str, Any] | None]:
 def engine_config(
     strategy: str, users: dict[str, Any] | None, max_grad_norm: float | None, gpu_memory: int
 ) -> dict[str, Any]:
-    """DeepSpeed's own mixed precision stays off: it would cast adapters to bf16, and accumulate and reduce in it."""
+    """Return DeepSpeed's config. Its mixed precision stays off, since it would hold adapters and their sums in bf16."""
     config = json.loads(json.dumps(users) if users else shipped(f"deepspeed/{strategy}.json").read_text())
     zero = config["zero_optimization"]
     if zero["stage"] == 1:

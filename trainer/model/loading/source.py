@@ -47,9 +47,10 @@ class ModelSource(BaseModel):
             raise self._unreadable("config.json", error) from error
         if (method := self.stored_quantization()) and method not in DEQUANTIZED:
             stem = re.sub(r"(-unsloth)?-bnb-4bit$", "", self.name)
+            guess = f", which may be {stem}" if stem != self.name else ""
             raise UnfitError(
                 f"model.name: {self.name} is stored quantized ({method}). Name its unquantized original"
-                f"{f', which may be {stem}' * (stem != self.name)}, with model.quantization=nf4 if it must be small."
+                f"{guess}, with model.quantization=nf4 if it must be small."
             )
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
@@ -151,7 +152,7 @@ class ModelSource(BaseModel):
             hub.patiently(f'model.name: "{self.name}"', download)
 
     def identity(self) -> str:
-        """The Hub's commit, or a hash of a folder's config and weights."""
+        """Return the Hub's commit, or a hash of a folder's config and weights."""
         if buckets.is_url(self.name):
             self.fetch_weights(0)
         return self.commit or value_digest(
@@ -215,7 +216,8 @@ def find_files(model: Model, pinned_commit: str | None) -> ModelSource:
 
 
 def _is_small(file: str, trust: bool) -> bool:
-    return "/" not in file and any(fnmatch.fnmatch(file, pattern) for pattern in _SMALL_FILES + ["*.py"] * trust)
+    patterns = [*_SMALL_FILES, "*.py"] if trust else _SMALL_FILES
+    return "/" not in file and any(fnmatch.fnmatch(file, pattern) for pattern in patterns)
 
 
 def _has_all_weights(folder: Path) -> bool:
@@ -238,7 +240,7 @@ def _from_hub(name: str, revision: str | None, trust: bool) -> ModelSource:
 
 
 def find_architecture(model: Model) -> ModelSource:
-    """A source that is sure to have a config, and no more. That of a built-in recipe's model needs no network."""
+    """Find a source that has a config, and perhaps no more. That of a built-in recipe's model needs no network."""
     known = KNOWN_MODELS.get(model.name)
     if known is None or Path(model.name).is_dir():
         return find_model(model)

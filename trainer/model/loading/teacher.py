@@ -66,8 +66,10 @@ def _difference(student: dict[str, int], teacher: dict[str, int]) -> str | None:
     own, other = ({number: token for token, number in side.items()} for side in (student, teacher))
     first = min(number for number in own | other if own.get(number) != other.get(number))
     theirs, ours = (repr(side[first]) if first in side else "missing" for side in (other, own))
-    sizes = f"it has {len(teacher):,} tokens and the student {len(student):,}, and " * (len(teacher) != len(student))
-    return f"{sizes}token {first} is {theirs} for the teacher and {ours} for the student"
+    difference = f"token {first} is {theirs} for the teacher and {ours} for the student"
+    if len(teacher) != len(student):
+        return f"it has {len(teacher):,} tokens and the student {len(student):,}, and {difference}"
+    return difference
 
 
 def load_frozen(source: ModelSource, dtype: "torch.dtype", device: "torch.device | None") -> Any:

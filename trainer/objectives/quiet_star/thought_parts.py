@@ -109,15 +109,15 @@ def read_file(path: Path) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def restore(module: nn.Module, tensors: dict[str, Tensor], origin: object) -> None:
-    wanted = {stored_name(name): parameter for name, parameter in module.named_parameters()}
+    expected = {stored_name(name): parameter for name, parameter in module.named_parameters()}
     # The second row of the authors' markers is a deviation, with which they are not sampled here.
     tensors = {key: tensor if key.startswith("talk_head.") else tensor[:1] for key, tensor in tensors.items()}
-    odd = [key for key, parameter in wanted.items() if key not in tensors or tensors[key].shape != parameter.shape]
-    odd += [key for key in tensors if key.startswith("talk_head.") and key not in wanted]
+    odd = [key for key, parameter in expected.items() if key not in tensors or tensors[key].shape != parameter.shape]
+    odd += [key for key in tensors if key.startswith("talk_head.") and key not in expected]
     if odd:
         raise UnfitError(
             f"{origin} has no {odd[0]} that fits Quiet-STaR's markers and its mixing head of three layers.\n"
             "Restore the file; or, if it was trained without a marker, switch that off under objective."
         )
-    for key, parameter in wanted.items():
+    for key, parameter in expected.items():
         parameter.copy_(tensors[key])
