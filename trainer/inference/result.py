@@ -50,6 +50,7 @@ class Result:
             source = find_model(self.recipe.model, pin.revision)
         except UnfitError as error:
             raise UnfitError(f"{error}\nIf the run's base model has moved, add model.name=FOLDER.") from error
+        source = source.with_trained_stops(pin.trained_stops)
         source.by_name = pin.by_name
         source.fetch_weights(expected_bytes=2 * self.manifest.parameters)
         # A Hub commit and a folder's hash cannot be compared, so a copy of a Hub model is taken at the user's word.

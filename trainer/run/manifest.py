@@ -67,7 +67,8 @@ class ModelPin(_Record):
     name: str
     revision: str | None  # the Hub's commit
     hash: str  # that commit, or a hash of a local folder's config and weights
-    by_name: bool = False  # whether the run began when targets were found by name: see docs/reference/models.md
+    by_name: bool = False  # whether the run began when targets were found by name: see `resolve_targets`
+    trained_stops: list[str] = []  # stop tokens that the base never learnt, and whose rows the adapter trains
 
 
 class DataPin(_Record):

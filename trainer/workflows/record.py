@@ -67,7 +67,13 @@ def manifest_of(job: Job, smoke: bool) -> Manifest:
     corpus = job.corpus()
 
     def model_pin(source: ModelSource) -> ModelPin:
-        return ModelPin(name=source.name, revision=source.commit, hash=source.identity(), by_name=source.by_name)
+        return ModelPin(
+            name=source.name,
+            revision=source.commit,
+            hash=source.identity(),
+            by_name=source.by_name,
+            trained_stops=source.trained_stops or [],
+        )
 
     def pin(split: Split, prepared: Prepared) -> DataPin:
         files = {file.name: file.digest for file in prepared.files}

@@ -34,6 +34,7 @@ class ModelSource(BaseModel):
     trust_remote_code: bool = False
     added_tokens: dict[str, int] = {}  # of model.add_tokens, and the special ones that are new, with their ids
     special_tokens: dict[str, str] = {}  # of model.special_tokens
+    trained_stops: list[str] | None = None  # which `added_tokens` has too. None until the weights have been looked at
     # For a run that began when its architecture's targets were found by name, and NF4 left its experts out.
     by_name: bool = False
 
@@ -97,6 +98,12 @@ class ModelSource(BaseModel):
             raise UnfitError(f"model.add_tokens: {self.name} has embeddings in every layer, which cannot be grown.")
         ids = tokenizer.convert_tokens_to_ids(tokens)
         return self.model_copy(update={"added_tokens": dict(zip(tokens, ids, strict=True)), "special_tokens": special})
+
+    def with_trained_stops(self, tokens: list[str]) -> "ModelSource":
+        """Return this source with the rows of these tokens, which its tokenizer has, trained like those of new ones."""
+        ids = self.tokenizer().convert_tokens_to_ids(tokens) if tokens else []
+        added = self.added_tokens | dict(zip(tokens, ids, strict=True))
+        return self.model_copy(update={"added_tokens": added, "trained_stops": tokens})
 
     def special_token_ids(self) -> dict[str, int]:
         """Return the ids of `special_tokens`, by the keys that they have in a model's config."""
