@@ -274,7 +274,7 @@ def _words(overrides: Overrides, rows_folder: Path | None) -> list[str]:
             return [stored(item, key) for item in value]
         _require(
             isinstance(value, str | Path | None),
-            f"{key} is a {type(value).__name__}; expected a path, a list of rows, or one datasets.Dataset.",
+            f"{key} is a {type(value).__name__}; expected a path, a list of rows, a DataFrame or a datasets.Dataset.",
         )
         return value
 

@@ -9,10 +9,15 @@ import trainer as api
 from tests.support.model_hub import stopping_at
 from tests.support.processes import trainer
 from tests.support.runs import chat, chats, checkpoints, column, manifest, metrics, pairs, tiny_recipe, write_jsonl
+from tests.support.templates import byte_tokenizer
 from trainer.data.cases import Case
+from trainer.evaluation.replies import ScoredReplies, default_metrics, metrics_named
 from trainer.export.saving import stored_weights
+from trainer.generation.generate import Reply
+from trainer.generation.replies import ReplyFormat, ReplyParser
 from trainer.recipe.load import load_recipe
-from trainer.rewards import judge as task_metrics
+from trainer.rewards.built_in import Answer
+from trainer.rewards.judge import Judge
 from trainer.run.best import Criterion
 
 FUNCTIONS = '''
@@ -105,8 +110,13 @@ def test_built_in_metrics_give_known_values():
         ("SELECT a, b FROM t WHERE a > 12;", "select a, b  from t where a > 12;"),
     ]
     cases = [Case(position=0, turn=0, source="", prompt_ids=[], wanted_ids=[], wanted=wanted) for wanted, _ in texts]
-    completions = [task_metrics.Completion(given, []) for _, given in texts]
-    assert task_metrics.score(["rouge_l", "exact_match", "last_number_match"], cases, completions, None) == {
+    parser = ReplyParser(byte_tokenizer("qwen3"), ReplyFormat())
+    scored = ScoredReplies(cases, [Reply(parser.tokenizer.encode(given), True) for _, given in texts], parser)
+    with Judge(metrics_named(["rouge_l", "exact_match", "last_number_match"]), "key", parser) as judge:
+        scored.add_metrics(judge)
+    assert scored.counts() == {"cut_off": 3, "rouge_l": 3, "exact_match": 3, "last_number_match": 1}
+    assert scored.scores == {
+        "cut_off": [0, 0, 0],
         "rouge_l": pytest.approx([2 * 5 / (7 + 6), 1, 1]),
         "exact_match": [0, 0, 1],
         "last_number_match": [None, None, 1],
@@ -181,3 +191,23 @@ def test_a_sweep_ranks_its_runs_and_skips_the_finished_ones():
     assert [run["score"] for run in runs] == [column(run["run"], "eval_loss")[-1] for run in runs]
     assert len(manifest(runs[1]["run"])["starts"]) == 1 and "1 are finished already" in swept.err
     assert "2 runs compared" in Path("run/report.html").read_text()
+
+
+def test_only_replies_with_one_right_answer_get_default_metrics():
+    texts = [
+        "It was a long day for all of them.",
+        "#### Summary\nIt was a long day for them.",
+        "Sure!",
+        "So it is\n#### 4",
+    ]
+    prose, heading, short, final = (Answer(text, []) for text in texts)
+
+    assert default_metrics([prose, heading, short, final, None]) == [
+        [],
+        [],
+        [],
+        ["exact_match", "last_number_match"],
+        [],
+    ]
+    assert default_metrics([short, prose]) == [["exact_match"], []]
+    assert default_metrics([Answer("", [{"name": "a"}]), prose])[1] == ["no_call_correct"]

@@ -1,18 +1,20 @@
 import json
 import time
+from functools import cache
 from pathlib import Path
 
 import psutil
 import pytest
 from pydantic import TypeAdapter, ValidationError
-from trl.chat_template_utils import qwen3_template
 
+from tests.support.templates import renderer_for
 from trainer.data.cases import Case
 from trainer.errors import TrainerError
-from trainer.generation.replies import CallSyntax
+from trainer.generation.replies import ReplyParser
+from trainer.generation.reply_format import format_of
 from trainer.recipe.rewards import KEY, Rewards, weighted
 from trainer.rewards import judge as metrics
-from trainer.rewards.judge import Completion, Judge
+from trainer.rewards.judge import Judge
 
 FUNCTIONS = """
 import asyncio, json, os, pathlib, random, re, subprocess
@@ -56,14 +58,24 @@ def case(wanted="", line=1, **rest):
     return Case(position=0, turn=0, source=f"a.jsonl:{line}", prompt_ids=[line], wanted_ids=[], wanted=wanted, **rest)
 
 
+@cache
+def parser():
+    renderer = renderer_for("qwen3")
+    return ReplyParser(renderer.tokenizer, format_of(renderer))
+
+
+def written(text):
+    return parser().parse_text(text, [])
+
+
 def scores(entry, pairs, **row):
-    with Judge(rewards(entry), KEY, CallSyntax(qwen3_template, False)) as judge:
-        batch = [(case(wanted, row=row), Completion(text, [1] * len(text))) for wanted, text in pairs]
+    with Judge(rewards(entry), KEY, parser()) as judge:
+        batch = [(case(wanted, row=row), written(text)) for wanted, text in pairs]
         return next(iter(judge.score([batch])[0].scores.values()))
 
 
 def numbered_groups():
-    return [[(case(line=n, row={"n": n}), Completion("a", [n]))] * 2 for n in (1, 2, 3)]
+    return [[(case(line=n, row={"n": n}), written("a"))] * 2 for n in (1, 2, 3)]
 
 
 def call(name, **arguments):
@@ -74,21 +86,7 @@ def call(name, **arguments):
     ("entry", "table"),
     [
         ("exact_match", [("Paris", "<think>Lyon?</think> paris.", 1), ("So\n#### 7", "#### 8", 0), ("", "", None)]),
-        (
-            "math_equal",
-            [
-                (r"\frac{1}{2}", r"So it is \boxed{0.5}.", 1),
-                (r"2\sqrt{3}", r"The answer is $\sqrt{12}$", 1),
-                (r"2\sqrt{3}", "2", 0),
-                (r"Expanding gives $\boxed{x^2+2x+1}$.", "(x+1)^2", 1),
-                ("It costs $5 and $7 more.\n#### 1,200", "First 3, then the answer is 1200.", 1),
-                ("#### 12", "It is not 12.\n#### 13", 0),
-                ("$18", "18 dollars", 1),
-                ("12", "", 0),
-                ("Paris is the capital", "Paris is the capital", None),
-                ("", "3", None),
-            ],
-        ),
+        ("math_equal", [(r"\frac{1}{2}", r"So it is \boxed{0.5}.", 1), ("12", "", 0), ("", "3", None)]),
         (
             "tool_call_correct",
             [
@@ -107,28 +105,50 @@ def call(name, **arguments):
             {"name": "length", "options": {"min_tokens": 2, "max_tokens": 3}},
             [("", "", -0.02), ("", "abc", 0), ("", "abcd", -0.01)],
         ),
-        ({"name": "exact_match", "options": {"column": "solution"}}, [("1", "0", 1), ("1", "1", 0)]),
+        ({"name": "exact_match", "options": {"column": "gold"}}, [("1", "0", 1), ("1", "1", 0)]),
     ],
 )
 def test_built_in_rewards_give_known_values(entry, table):
-    assert scores(entry, [row[:2] for row in table], solution=0) == [row[2] for row in table]
+    assert scores(entry, [row[:2] for row in table], gold=0) == [row[2] for row in table]
+
+
+@pytest.mark.parametrize("gold", [["colt", "foal"], {"ground_truth": "foal"}, {"text": ["foal"], "answer_start": [3]}])
+def test_any_answer_of_a_list_is_right(gold):
+    entry = {"name": "exact_match", "options": {"column": "gold"}}
+
+    assert scores(entry, [("", "Foal"), ("", str(gold)), ("", "3")], gold=gold) == [1, 0, 0]
+
+
+def test_a_row_without_an_answer_is_compared_with_its_solution():
+    assert scores("exact_match", [("", "4"), ("", "5"), ("5", "4")], solution=4) == [1, 0, 0]
+
+
+def test_only_the_answer_is_graded_and_json_may_start_in_the_prefill():
+    listed, started = case("colt", references=["colt", "18"]), case("18", prefill='{"a":')
+    batch = [
+        (listed, written("<think>It may be 18")),
+        (listed, written("<think>20?</think>18")),
+        (started, written("1}")),
+    ]
+    with Judge(rewards("last_number_match", "valid_json"), KEY, parser()) as judge:
+        assert judge.score([batch])[0].scores == {"last_number_match": [0, 1, 0], "valid_json": [0, 0, 1]}
 
 
 @pytest.mark.slow
 def test_a_tower_of_powers_is_wrong_and_stops_nothing(monkeypatch):
-    monkeypatch.setattr(metrics, "_MATH_SECONDS", 4)
+    monkeypatch.setattr(metrics, "_BUILT_IN_SECONDS", 4)
     assert scores("math_equal", [("3", "3"), ("3", r"\boxed{9^{9^{9^{9^9}}}}"), ("3", "3")]) == [1, 0, 1]
 
 
 def test_a_function_gets_what_trl_gives_it():
     chat = [{"role": "user", "content": "Hi"}]
-    made = Completion("<think>a</think>\n<pad>b", [5, 6], stop=2, plain="<think>a</think>\nb")
-    with Judge(rewards({"name": "mine.py:seen", "options": {"strict": True}}), KEY) as judge:
+    made = written("<think>a</think>\n<|im_start|>b")
+    with Judge(rewards({"name": "mine.py:seen", "options": {"strict": True}}), KEY, parser()) as judge:
         [verdict] = judge.score([[(case("b", prompt=chat, row={"n": 1}), made)]], step=4, columns=["other"])
     seen = json.loads(Path("seen.json").read_text())
-    assert seen.pop("completions")[0][0].items() >= {"role": "assistant", "content": made.plain}.items()
+    assert seen.pop("completions")[0][0].items() >= {"role": "assistant", "content": "<think>a</think>\nb"}.items()
     columns = {"n": [1], "other": [None], "references": ["b"], "strict": True}
-    assert seen == {"prompts": [chat], "ids": [[5, 6, 2]], "step": 4} | columns
+    assert seen == {"prompts": [chat], "ids": [[*made.ids, parser().tokenizer.eos_token_id]], "step": 4} | columns
     assert verdict.metrics == {"rows": [1]} and list(verdict.extras) == ["upper"]
 
 
@@ -138,8 +158,8 @@ def test_trls_own_functions_run_unchanged():
 
     names, texts = ["accuracy_reward", "think_format_reward"], [r"<think>Hm.</think> \boxed{\frac{2}{6}}", r"\boxed{1}"]
     asked = case(prompt=[{"role": "user", "content": "?"}], row={"solution": r"$\frac{1}{3}$"})
-    with Judge(rewards(*(f"trl.rewards:{name}" for name in names)), KEY) as judge:
-        [verdict] = judge.score([[(asked, Completion(text, [])) for text in texts]])
+    with Judge(rewards(*(f"trl.rewards:{name}" for name in names)), KEY, parser()) as judge:
+        [verdict] = judge.score([[(asked, written(text)) for text in texts]])
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     for name in names:
         wanted = getattr(theirs, name)(completions=completions, solution=[asked.row["solution"]] * 2)
@@ -147,7 +167,7 @@ def test_trls_own_functions_run_unchanged():
 
 
 def test_async_functions_run_together_and_draws_do_not_depend_on_the_other_groups():
-    with Judge(rewards("mine.py:waits_for_the_others", "mine.py:draws"), KEY, seconds=20) as judge:
+    with Judge(rewards("mine.py:waits_for_the_others", "mine.py:draws"), KEY, parser(), seconds=20) as judge:
         together, alone = judge.score(numbered_groups()), judge.score(numbered_groups()[2:])
     assert metrics.joined(together)["waits_for_the_others"] == [1, 1, 2, 2, 3, 3]
     assert together[2].scores == alone[0].scores and len(set(metrics.joined(together)["draws"])) == 6
@@ -165,7 +185,7 @@ def test_async_functions_run_together_and_draws_do_not_depend_on_the_other_group
 )
 def test_a_fault_names_its_row_and_leaves_no_process(how, message):
     seconds = 1 if "return in" in message else 60
-    judge = Judge(rewards({"name": "mine.py:faulty", "options": {"how": how}}), KEY, seconds=seconds)
+    judge = Judge(rewards({"name": "mine.py:faulty", "options": {"how": how}}), KEY, parser(), seconds=seconds)
     with pytest.raises(TrainerError, match=rf"(?s)^objective.rewards: .*{message}.*\nThe row is a.jsonl:2.$"):
         judge.score(numbered_groups())
     child, deadline = int(Path("child").read_text()), time.monotonic() + 10

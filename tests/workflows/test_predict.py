@@ -1,13 +1,15 @@
+import csv
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from transformers import AutoTokenizer
 
 import trainer as api
 from tests.support.finished import LESSONS, base_of, plain_run, plainly_loaded, taught_run
 from tests.support.processes import trainer
-from tests.support.runs import chat, chats, write_jsonl
+from tests.support.runs import chat, chats, tiny_recipe, write_jsonl
 from trainer.inference.journal import Journal
 from trainer.workflows import predict as workflow
 from trainer.workflows.results import open_result
@@ -30,7 +32,10 @@ def test_every_layout_is_answered_in_order_with_or_without_its_answer():
     ]
     trainer("predict", taught_run(), "--data", write_jsonl("new.jsonl", rows), "--output", "out.jsonl").ok()
     replies = ["rice", "eggs", CALL, "rice", "eggs", "bread"]
-    assert written() == [row | {"reply": reply} for row, reply in zip(rows, replies, strict=True)]
+    wanted = [row | {"reply": reply} for row, reply in zip(rows, replies, strict=True)]
+    call = {"type": "function", "function": {"name": "get_weather", "arguments": {"city": "Lima"}}}
+    wanted[2]["reply_tool_calls"] = [call]
+    assert written() == wanted
 
 
 @pytest.mark.parametrize("base", [False, True])
@@ -76,8 +81,11 @@ def test_a_stopped_command_generates_only_what_is_missing(monkeypatch):
     monkeypatch.setattr(Journal, "add", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         workflow.predict_file(result, data, Path("out.jsonl"), settings)
-    with Path("out.jsonl").open("a") as file:
-        file.write('{"messages": [{"ro')  # as a kill leaves it
+    torn = Path("whole.jsonl").read_bytes()[: max(0, Path("out.jsonl").stat().st_size - 9)]
+    Path("out.jsonl").write_bytes(torn + b"mine")
+    with pytest.raises(api.TrainerError, match="has been changed"):
+        workflow.predict_file(result, data, Path("out.jsonl"), settings)
+    Path("out.jsonl").write_bytes(torn)  # as a kill leaves it
     for _ in range(2):
         workflow.predict_file(result, data, Path("out.jsonl"), settings)
     assert written() == written("whole.jsonl") and sorted(added) == list(range(9)) != added
@@ -87,6 +95,62 @@ def test_a_stopped_command_generates_only_what_is_missing(monkeypatch):
     with pytest.raises(api.TrainerError, match="exists already"):
         workflow.predict_file(result, data, Path(data), settings)
     assert written() == written("whole.jsonl") and written(data) == chats(9)
+
+
+def predict(data, output, *words):
+    workflow.predict_file(open_result(taught_run(), words, ("data",)), str(data), Path(output), workflow.Settings())
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda text: text.partition("\n")[2], lambda text: text.replace("eggs", "ham").strip()]
+)
+def test_an_output_that_was_edited_is_left_as_it_is(edit):
+    data, output = write_jsonl("new.jsonl", [{"prompt": "tea"}, {"prompt": "and"}]), Path("out.jsonl")
+    predict(data, output)
+    output.write_text(edited := edit(output.read_text()))
+    with pytest.raises(api.TrainerError, match="has been changed"):
+        predict(data, output)
+    assert output.read_text() == edited
+
+    output.rename("kept.jsonl")
+    predict(data, output)
+    assert [row["reply"] for row in written()] == ["rice", "eggs"]
+
+
+def test_an_output_within_the_data_folder_is_not_read_as_data():
+    Path("new").mkdir()
+    write_jsonl("new/a.jsonl", [{"prompt": "tea"}])
+    for _ in range(2):
+        predict("new", "new/out.jsonl")
+    assert written("new/out.jsonl") == [{"prompt": "tea", "reply": "rice"}]
+
+
+def test_csv_is_written_without_formulas_and_a_ragged_row_keeps_its_place(capfd):
+    rows = 'prompt,=id\ntea,=1+1\nand,2,too,many\nand,-6\ntea," @SUM(A1)"\ntea,-2+3\nprompt,=id\n'
+    Path("new.csv").write_text(rows)
+    predict("new.csv", "out.csv", "data.on_bad_row=skip")
+
+    assert list(csv.reader(Path("out.csv").read_text().splitlines())) == [
+        ["prompt", "'=id", "reply"],
+        ["tea", "'=1+1", "rice"],
+        ["", "", ""],
+        ["and", "-6", "eggs"],
+        ["tea", "' @SUM(A1)", "rice"],
+        ["tea", "'-2+3", "rice"],
+    ]
+    said = capfd.readouterr().err
+    assert "new.csv:3" in said and "header" in said
+
+
+def test_a_dataframe_is_taken_wherever_rows_go():
+    frame = pd.DataFrame({"prompt": ["tea", "and"], "answer": ["rice", "eggs"], "score": [0.5, None]})
+    run = api.open_run(taught_run())
+
+    assert run.predict(frame)[1] == {"prompt": "and", "answer": "eggs", "score": None, "reply": "eggs"}
+    assert run.evaluate(frame.assign(day=pd.Timestamp("2020-01-02"))).tuned["exact_match"] == 1
+    pd.DataFrame(chats(3)).to_parquet("nested.parquet")
+    checked = api.check(tiny_recipe(), {"data.train": pd.read_parquet("nested.parquet"), "data.eval": frame})
+    assert checked.examples == 3
 
 
 def test_bad_rows_are_named_before_any_work_or_get_a_null_reply():

@@ -1,13 +1,12 @@
 """What the `evaluation` section adds to a run, as callbacks: task metrics, the best checkpoint and early stopping."""
 
-from statistics import fmean
-
 from trainer.console import say, warn
 from trainer.engine.callbacks import Callback, LoopView
 from trainer.errors import TrainerError
-from trainer.generation.replies import CallSyntax
+from trainer.evaluation.replies import KEY, ScoredReplies, metrics_named
+from trainer.generation.replies import ReplyParser
 from trainer.recipe.schema import Recipe
-from trainer.rewards import judge as task_metrics
+from trainer.rewards.judge import Judge, Verdict, sample_of
 from trainer.run import checkpoints
 from trainer.run.best import Criterion, best_saved, kept_step, unknown_figure
 from trainer.run.metrics import SAMPLES, Line, read_metrics
@@ -32,29 +31,23 @@ class TaskMetrics(Callback):
     every_rank = True
 
     def on_evaluation(self, loop: LoopView, line: Line) -> None:
-        cases, tokenizer = loop.job.evaluations.cases, loop.policy.tokenizer
-        answers = loop.source.evaluate(cases)
-        replies, scores, figures, fault = answers.replies, answers.scores, dict(answers.metrics), None
-        completions = [task_metrics.Completion.of(tokenizer, reply) for reply in replies]
+        recipe, plan = loop.job.recipe, loop.job.evaluations
+        parser, answers = ReplyParser(loop.policy.tokenizer, plan.reply_format), loop.source.evaluate(plan.cases)
+        scored, fault = ScoredReplies(plan.cases, answers.replies, parser), None
         if loop.world.is_main:
+            metrics, seconds = metrics_named(recipe.evaluation.metrics), recipe.execution.timeout_seconds
             try:
-                own = self._metrics(loop, completions)
-                scores, figures = scores | own, figures | task_metrics.means(own)
+                with Judge(metrics, KEY, parser, seconds) as judge:
+                    scored.add_metrics(judge)
             except TrainerError as error:
                 fault = str(error)
-        if fault := loop.world.from_main(fault):
+        fault = loop.world.from_main(fault)
+        if fault:
             loop.control.fail(fault)
-        figures["cut_off"] = fmean(not reply.stopped for reply in replies)
-        batch, verdict = list(zip(cases, completions, strict=True)), task_metrics.Verdict(scores)
-        shown = range(0, len(cases), max(1, len(cases) // _SAMPLES))[:_SAMPLES]
-        line |= {f"eval_{name}": value for name, value in figures.items()}
-        line[SAMPLES] = [task_metrics.sample_of(tokenizer, batch, verdict, at) for at in shown]
-
-    def _metrics(self, loop: LoopView, completions: list[task_metrics.Completion]) -> task_metrics.Scores:
-        recipe, plan = loop.job.recipe, loop.job.evaluations
-        syntax = CallSyntax(**plan.call_syntax) if plan.call_syntax else None
-        seconds = recipe.execution.timeout_seconds
-        return task_metrics.score(recipe.evaluation.metrics, plan.cases, completions, syntax, seconds)
+        line |= {f"eval_{name}": value for name, value in (answers.metrics | scored.means()).items()}
+        verdict = Verdict(answers.scores | {name: own for name, own in scored.scores.items() if name != "cut_off"})
+        shown = range(0, len(plan.cases), max(1, len(plan.cases) // _SAMPLES))[:_SAMPLES]
+        line[SAMPLES] = [sample_of(parser.tokenizer, scored.batch, verdict, at) for at in shown]
 
 
 class KeepBest(Callback):

@@ -9,6 +9,7 @@ from trainer.batching.partition import Partitioning
 from trainer.data.cases import Case
 from trainer.data.corpus import Corpus, Prepared, open_corpus
 from trainer.data.summary import Summary
+from trainer.generation.replies import ReplyFormat
 from trainer.model.loading.source import ModelSource
 from trainer.plan.machine import Machine
 from trainer.plan.memory import Choices, Footprint
@@ -22,7 +23,7 @@ class HeldOutPlan(BaseModel):
 
     sources: list[str] = []  # of each held-out file, where the loss is also given for each source
     cases: list[Case] = []  # replies to generate
-    call_syntax: dict[str, Any] | None = None
+    reply_format: ReplyFormat = ReplyFormat()
     columns: list[str] = []  # that reward functions get for every row, as None where it lacks them
 
 

@@ -31,7 +31,6 @@ from trainer.engine.spikes import Spikes
 from trainer.engine.strategies import apply_strategy
 from trainer.engine.watchdog import Watchdog
 from trainer.errors import AgreedError
-from trainer.generation.replies import CallSyntax
 from trainer.launch.control import RunControl
 from trainer.launch.watch import Watch
 from trainer.plan.strategies import sharding_of
@@ -65,8 +64,8 @@ class Loop:
             self._find_step()
             self._restore()
             self.policy: Policy = TrainedPolicy(job, self.strategy)
-            syntax, columns = job.evaluations.call_syntax, job.evaluations.columns
-            self.source = source_for(self.control, self.policy, CallSyntax(**syntax) if syntax else None, columns)
+            reply_format, columns = job.evaluations.reply_format, job.evaluations.columns
+            self.source = source_for(self.control, self.policy, reply_format, columns)
 
     @property
     def step(self) -> int:

@@ -24,7 +24,7 @@ def default_template_arguments(result: Result) -> dict[str, Any]:
     templates = choose("auto", result.tokenizer).for_run(result.recipe.data)
     if not templates.source:
         return {}
-    return templates.arguments | templates.plain.mode("reasoning_content" in Asker(result, None)._reply)
+    return templates.arguments | templates.plain.mode(Asker(result, None).thinks({}))
 
 
 def write_template_defaults(result: Result, folder: Path) -> None:

@@ -11,7 +11,7 @@ from trainer.data.chat.render import Renderer
 from trainer.data.chat.template import Template, Templates, choose
 from trainer.errors import RowError
 from trainer.export.defaults import default_template_arguments
-from trainer.generation.replies import PROBE, call_syntax
+from trainer.generation.reply_format import PROBE, response_template_of
 from trainer.inference.result import Result
 from trainer.run.examples import read_examples
 
@@ -125,13 +125,13 @@ def write_response_template(result: Result, folder: Path) -> None:
     templates, tokenizer = _templates(result), result.tokenizer
     if not templates.source or templates.with_tools.extended:  # the run knows no tools
         return
-    syntax = call_syntax(Renderer(tokenizer, templates, result.recipe.data, len(tokenizer)))
-    if syntax is None or syntax.response_template == getattr(tokenizer, "response_template", None):
+    response_template = response_template_of(Renderer(tokenizer, templates, result.recipe.data, len(tokenizer)))
+    if response_template is None or response_template == getattr(tokenizer, "response_template", None):
         return
     path = folder / "tokenizer_config.json"
     config = json.loads(path.read_bytes())
     stops = [result.decode([token]) for token in result.stops]
-    config["response_template"] = _fitted(syntax.response_template, templates.plain, stops)
+    config["response_template"] = _fitted(response_template, templates.plain, stops)
     path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 

@@ -1,81 +1,101 @@
-"""Write predictions in the rows' order as they come in any order, so that a stop loses no finished reply."""
+"""Keep each of `predict`'s replies as it ends, so that a stop loses none, and only ever add to the output."""
 
 import json
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
-
-from filelock import FileLock, Timeout
+from typing import IO, Any, Self
 
 from trainer.console import say
 from trainer.errors import TrainerError, UnfitError
+from trainer.inference.tables import Columns, Table
+from trainer.storage import files, outputs
+
+
+def journal_of(output: Path) -> Path:
+    return output.with_name(f".{output.name}.journal")
 
 
 class Journal:
-    """Beside `output` lies a hidden file: a line on what is being answered and how, then the replies that are early.
+    """A hidden file beside `output`: a line on what is being answered and how, and then a line for each reply.
 
-    `line` makes the output's line from a row's index and its reply.
+    The output must be the start of what those replies make, byte for byte, or it is not touched. Once it is whole, its
+    digest takes the replies' place.
     """
 
-    def __init__(self, output: Path, about: dict[str, Any], rows: int, line: Callable[[int, str | None], str]) -> None:
-        self._output, self._about, self._rows, self._line = output, about, rows, line
-        self._path, self._held = output.with_name(f".{output.name}.journal"), ExitStack()
-        self._early: dict[int, str | None] = {}
-        self._written = 0
+    def __init__(self, output: Path, about: dict[str, Any], table: Table) -> None:
+        self._output, self._path, self._about, self._table = output, journal_of(output), about, table
+        self._replies: dict[int, Columns] = {}
+        self._written, self._was_finished, self._held = 0, False, ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
+            held.enter_context(outputs.exclusive(self._output, "--output"))
             try:
-                self._output.parent.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(self._path.with_suffix(".lock")).acquire(timeout=0))
-                self._open()
-                self._out, self._log = (held.enter_context(p.open("ab", 0)) for p in (self._output, self._path))
-            except Timeout as error:
-                raise UnfitError(f"--output: another command is writing {self._output}.") from error
+                rest = self._open()
+                if not self._was_finished:
+                    self._log = held.enter_context(self._path.open("ab", 0))
+                    self._out = held.enter_context(self._output.open("ab", 0))
+                    self._write(self._out, rest)
             except OSError as error:
                 raise UnfitError(f"--output: {self._output} cannot be written ({error.strerror}).") from error
-            self._flush()
             self._held = held.pop_all()
         return self
 
-    def _open(self) -> None:
-        header = json.dumps(self._about).encode() + b"\n"
-        records = _whole_lines(self._path) if self._output.exists() else []
-        has_lines = self._output.exists() and self._output.stat().st_size > 0
-        if records[:1] != [header] and has_lines:
-            theirs = {}
-            with suppress(IndexError, ValueError):
-                theirs = json.loads(records[0])
-            changed = [key for key in theirs if theirs[key] != self._about.get(key)]
+    def _open(self) -> bytes:
+        """Take over the replies of an earlier start, and return what the output lacks of them."""
+        present = self._output.read_bytes() if self._output.exists() else b""
+        header, *records = self._records() or [{}]
+        digest = header.pop("digest", None)
+        if present and header != self._about:
+            changed = [key for key in header if header[key] != self._about.get(key)]
             cause = f"holds other predictions (not the same {', '.join(changed)})" if changed else "exists already"
             raise UnfitError(f"--output: {self._output} {cause}. Remove it, or name another.")
-        if records[:1] != [header]:
-            self._path.write_bytes(header)
-            return
-        _cut_to(self._path, records)
-        _cut_to(self._output, lines := _whole_lines(self._output))
-        self._written = len(lines)
-        self._early = {index: reply for index, reply in map(json.loads, records[1:]) if index >= self._written}
+        if present and digest is not None:
+            self._require_unchanged(files.file_digest(self._output) == digest, "answers every row again")
+            self._was_finished = True
+            return b""
+        if header == self._about:
+            self._replies = dict(records)
+        expected = self._next_text()
+        self._require_unchanged(expected.startswith(present), "writes it again, with the replies so far")
+        self._rewrite(self._about, *self._replies.items())
+        return expected[len(present) :]
+
+    def _records(self) -> list[Any]:
+        """Read the journal up to a line that a kill has left unfinished."""
+        records = []
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+            try:
+                records.append(json.loads(line))
+            except ValueError:
+                break
+        return records
+
+    def _rewrite(self, *records: Any) -> None:
+        files.write_whole(self._path, "".join(json.dumps(record) + "\n" for record in records))
+
+    def _require_unchanged(self, is_unchanged: bool, afterwards: str) -> None:
+        if not is_unchanged:
+            raise UnfitError(
+                f"--output: {self._output} has been changed since it was written, and is left as it is.\n"
+                f"Name another file; or move it away, and the same command {afterwards}."
+            )
 
     def missing(self) -> list[int]:
-        return [index for index in range(self._written, self._rows) if index not in self._early]
+        return [] if self._was_finished else [at for at in range(len(self._table.rows)) if at not in self._replies]
 
-    def add(self, index: int, reply: str | None) -> None:
-        self._early[index] = reply
-        if index > self._written:
-            self._write(self._log, json.dumps([index, reply]))
-        self._flush()
+    def add(self, index: int, reply: Columns) -> None:
+        self._write(self._log, json.dumps([index, reply]).encode() + b"\n")
+        self._replies[index] = reply
+        self._write(self._out, self._next_text())
 
-    def _flush(self) -> None:
-        while self._written in self._early:
-            self._write(self._out, self._line(self._written, self._early.pop(self._written)))
-            self._written += 1
+    def _next_text(self) -> bytes:
+        text, self._written = self._table.text(self._replies, self._written)
+        return text.encode(errors="backslashreplace")  # half a surrogate pair, as JSON escapes it
 
-    def _write(self, file: Any, text: str) -> None:
+    def _write(self, file: IO[bytes], content: bytes) -> None:
         try:
-            content = (text + "\n").encode(errors="backslashreplace")  # half a surrogate pair, as JSON escapes it
             while content:
                 content = content[file.write(content) :]
         except OSError as error:
@@ -85,19 +105,7 @@ class Journal:
 
     def __exit__(self, kind: type[BaseException] | None, *_: BaseException | TracebackType | None) -> None:
         with self._held:
-            if self._written >= self._rows:
-                _cut_to(self._path, _whole_lines(self._path)[:1])
+            if kind is None and self._written == len(self._table.rows):
+                self._rewrite(self._about | {"digest": files.file_digest(self._output)})
             elif kind is KeyboardInterrupt:
-                say(f"Stopped with {self._written + len(self._early):,} replies kept; the same command goes on.")
-
-
-def _whole_lines(path: Path) -> list[bytes]:
-    if not path.exists():
-        return []
-    with path.open("rb") as file:
-        return [line for line in file if line.endswith(b"\n")]
-
-
-def _cut_to(path: Path, lines: list[bytes]) -> None:
-    with path.open("r+b") as file:
-        file.truncate(sum(map(len, lines)))
+                say(f"Stopped with {len(self._replies):,} replies kept; the same command goes on.")

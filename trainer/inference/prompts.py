@@ -1,60 +1,99 @@
-"""Turn a row into the tokens that its reply follows, by the very rendering that training uses."""
+"""Turn a row or a conversation into the tokens that its reply follows, by the very rendering that training uses."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from trainer.data.chat.prefill import prefill_of
 from trainer.data.chat.render import Renderer, Tally
 from trainer.data.chat.template import choose
-from trainer.data.examples import Conversation, Document, Message, Tokens
+from trainer.data.examples import Conversation, Document, Message, Tokens, Tool
 from trainer.data.formats.normalize import normalize
 from trainer.data.formats.prompts import to_prompt
 from trainer.data.formats.row import Shaping
+from trainer.data.formats.values import Note
 from trainer.errors import RowError, UnfitError
+from trainer.generation.replies import ReplyParser
+from trainer.generation.reply_format import format_of
 from trainer.inference.result import Result
 from trainer.recipe.schema import Source
 from trainer.run.examples import read_examples
 
-_STAND_IN = "語"  # for the reply; hardly any token joins it to the text before
-_PLAIN: Message = {"role": "assistant", "content": _STAND_IN, "trained": True}
-_THOUGHTFUL = _PLAIN | {"reasoning_content": _STAND_IN}
+_THOUGHTFUL: Message = {"role": "assistant", "content": "a", "reasoning_content": "a"}
+
+
+class Question(NamedTuple):
+    """A prompt's tokens, and what is needed to parse the reply to it."""
+
+    ids: Sequence[int]
+    tools: list[Tool]
+    prefill: str = ""
 
 
 class Asker:
     """`think` turns reasoning on or off, in a template that has such a switch. None is as in the run's examples."""
 
     def __init__(self, result: Result, think: bool | None) -> None:
-        settings = {"train_on": "last", "max_length": sys.maxsize // 64, "overlong": "truncate"}
-        data, tokenizer = result.recipe.data.model_copy(update=settings), result.tokenizer
-        self._renderer = Renderer(tokenizer, choose("auto", tokenizer), data, len(tokenizer))
+        data, tokenizer = result.recipe.data, result.tokenizer
+        template = "auto" if data.chat_template == result.manifest.recipe.data.chat_template else data.chat_template
+        unlimited = data.model_copy(update={"max_length": sys.maxsize // 64, "max_prompt_length": None})
+        self._renderer = Renderer(tokenizer, choose(template, tokenizer), unlimited, len(tokenizer))
+        self.templates, self.parser = self._renderer.templates, ReplyParser(tokenizer, format_of(self._renderer))
         self._layouts = result.manifest.data_summary["layouts"]
-        template = self._renderer.templates.plain if self._renderer.templates.source else None
-        if think is not None and not (template and template.switch):
+        self._switch = self.templates.plain.switch if self.templates.source else None
+        if think is not None and self._switch is None:
             raise UnfitError("--think and --no-think need a chat template with that switch, and this run's has none.")
-        if think is None and template and template.switch:
-            think = self._was_trained_to_think(result)
-        self._reply = _THOUGHTFUL if think else _PLAIN
-
-    def _was_trained_to_think(self, result: Result) -> bool:
-        """Look in the examples' trained text for what the template writes between thoughts and an answer."""
-        asked = Conversation([{"role": "user", "content": "a"}, _THOUGHTFUL], [])
-        example = self._renderer.example(asked, Tally())
-        assert example is not None
-        pieces = result.decode(example[-1].ids.tolist()).split(_STAND_IN)
+        self._think = think
         trained = (text for shown in read_examples(result.run) for text, is_trained in shown.spans if is_trained)
-        return len(pieces) == 3 and any(pieces[1].strip() in text for text in trained)
+        self._was_trained_to_think = any("reasoning_content" in self.parser.format.parse(text) for text in trained)
 
-    def prompt_ids(self, row: Any, source: Source) -> list[int]:
+    def thinks(self, row_arguments: dict[str, Any]) -> bool:
+        """Tell whether a reply is to think: as the row or the recipe sets the switch, or else as in training."""
+        arguments = self.templates.arguments | row_arguments
+        if self._switch is not None and self._switch.name in arguments:
+            return bool(arguments[self._switch.name] != self._switch.off)
+        return self._was_trained_to_think
+
+    def about_row(self, row: Any, source: Source, note: Note) -> Question:
         """Return the prompt of a row, whose own answer plays no part, or raise RowError."""
         try:
-            prompt = to_prompt(row, source)
+            prompt = to_prompt(row, source, note)
         except RowError:
-            if ids := self._continued(row, source):
-                return ids
-            raise
-        conversation = Conversation([*prompt.messages, self._reply], prompt.tools, prompt.template_arguments)
-        example = self._renderer.example(conversation, Tally())
-        assert example is not None
-        return list(example[-1].ids[: example[-1].trained.argmax()].tolist())
+            ids = self._continued(row, source)
+            if not ids:
+                raise
+            return Question(ids, [])
+        return self.about(Conversation(prompt.messages, prompt.tools, prompt.template_arguments))
+
+    def about(self, asked: Conversation) -> Question:
+        """Return the prompt of a conversation's next reply, or raise RowError."""
+        switch = self._switch
+        if switch is not None and self._think is not None:
+            mode = {switch.name: switch.on if self._think else switch.off}
+            asked = replace(asked, template_arguments=asked.template_arguments | mode)
+        thinks = self.thinks(asked.template_arguments)
+        try:
+            ids = self._ids(asked, _THOUGHTFUL if thinks else None)
+        except RowError:
+            if not thinks:
+                raise
+            ids = self._ids_without_example(asked)
+        return Question(ids, asked.tools, prefill_of(asked.messages))
+
+    def _ids(self, asked: Conversation, reply: Message | None) -> list[int]:
+        made = self._renderer.prompt(asked, reply, Tally())
+        assert made is not None
+        return list(made[0].ids.tolist())
+
+    def _ids_without_example(self, asked: Conversation) -> list[int]:
+        """Ask for thoughts in a template that drops them from every reply, and so cannot show training's prompt."""
+        ids = self._ids(asked, None)  # which refuses what is wrong with the conversation itself
+        if prefill_of(asked.messages):
+            return ids
+        template = self.templates.with_tools if asked.tools else self.templates.plain
+        text = template.with_arguments(asked.template_arguments).render(asked.messages, asked.tools, prompt=True)
+        return list(self._renderer.tokenizer.encode(text, add_special_tokens=False))
 
     def _continued(self, row: Any, source: Source) -> list[int] | None:
         """Return the start of a text or of tokens to go on from, where the run was trained on such rows."""

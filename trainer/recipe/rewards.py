@@ -16,9 +16,11 @@ KEY = "objective.rewards"
 _Tokens = Annotated[int, Field(ge=0), BeforeValidator(no_boolean)]
 
 
-class Compared(Section):
-    """The options of a function that compares a reply with the row's answer."""
+class _Compares(Section):
+    """Marks a reward that compares a reply with its row's reference, and so does not judge a row without one."""
 
+
+class _ComparesText(_Compares):
     column: Text | None = None  # which holds the answer, where that is not the row's own reply
 
 
@@ -47,10 +49,17 @@ class _Length(Section):
         return self
 
 
+# Each name with its options. The function of that name in rewards/built_in.py gives the score.
 BUILT_IN: dict[str, type[Section]] = {
-    **dict.fromkeys(("exact_match", "last_number_match", "math_equal", "rouge_l"), Compared),
-    **dict.fromkeys(("tool_call_correct", "tool_call_parses", "tool_name_correct"), Section),
-    **dict.fromkeys(("tool_arguments_correct", "no_call_correct"), Section),
+    "exact_match": _ComparesText,
+    "last_number_match": _ComparesText,
+    "math_equal": _ComparesText,
+    "rouge_l": _ComparesText,
+    "tool_call_correct": _Compares,
+    "tool_call_parses": _Compares,
+    "tool_name_correct": _Compares,
+    "tool_arguments_correct": _Compares,
+    "no_call_correct": _Compares,
     "valid_json": _ValidJson,
     "regex": _Regex,
     "length": _Length,
@@ -66,13 +75,17 @@ class Reward(Section):
     label: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
 
     @property
-    def figure(self) -> str:
+    def metric(self) -> str:
         """Its name in the metrics."""
         return self.label or self.name.rpartition(":")[2]
 
     @property
     def is_built_in(self) -> bool:
         return self.name in BUILT_IN
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.is_built_in and issubclass(BUILT_IN[self.name], _Compares)
 
     def settings(self) -> dict[str, Any]:
         """Return the options, for a built-in function checked and with their defaults."""
@@ -88,12 +101,12 @@ def weighted(rewards: Sequence[Reward], scores: Mapping[str, Sequence[float | No
     """Add up each reply's scores by their weights. None where no function judged it."""
     terms = [
         [reward.weight * value for reward, value in zip(rewards, values, strict=True) if value is not None]
-        for values in zip(*(scores[reward.figure] for reward in rewards), strict=True)
+        for values in zip(*(scores[reward.metric] for reward in rewards), strict=True)
     ]
     return [math.fsum(own) if own else None for own in terms]
 
 
-def figures_of(rewards: Sequence[Reward], scores: Mapping[str, list[float | None]]) -> dict[str, list[float | None]]:
+def with_total(rewards: Sequence[Reward], scores: Mapping[str, list[float | None]]) -> dict[str, list[float | None]]:
     """Return each reply's `reward` and `reward/NAME`."""
     return {"reward": weighted(rewards, scores)} | {f"reward/{name}": values for name, values in scores.items()}
 
@@ -118,8 +131,9 @@ def checked(entry: object) -> Reward:
         raise ValueError(" ".join(explain(error, Reward).values())) from error
     if not reward.is_built_in and ":" not in reward.name:
         guess = nearest(reward.name.casefold(), list(BUILT_IN))
+        hint = f' Did you mean "{guess}"?' if guess else ""
         raise ValueError(
-            f'"{reward.name}" is not built in.' + f' Did you mean "{guess}"?' * bool(guess) + "\n"
+            f'"{reward.name}" is not built in.{hint}\n'
             f"There are {', '.join(BUILT_IN)}. Name a function of your own as FILE.py:NAME or package.module:NAME"
         )
     try:
@@ -133,8 +147,9 @@ def checked(entry: object) -> Reward:
 
 def _rewards(value: object) -> list[Reward]:
     rewards = [checked(entry) for entry in (value if isinstance(value, list) else [] if value is None else [value])]
-    figures = [reward.figure for reward in rewards]
-    if twice := [figure for figure in figures if figures.count(figure) > 1]:
+    names = [reward.metric for reward in rewards]
+    twice = [name for name in names if names.count(name) > 1]
+    if twice:
         raise ValueError(f'two rewards are called "{twice[0]}". Give one a label, like {{name: regex, label: format}}')
     if not any(reward.weight for reward in rewards):
         raise ValueError("expected at least one reward with a weight, like [exact_match] or [rewards.py:NAME]")

@@ -98,7 +98,7 @@ def _titles(records: list[Record]) -> dict[str, str]:
     recipes = [record.manifest.recipe for record in records]
     titles = {main_metric(recipe): main_metric(recipe).capitalize() for recipe in recipes}
     for rewards in (recipe.objective.scored_by for recipe in recipes if len(recipe.objective.scored_by) > 1):
-        titles |= {f"reward/{reward.figure}": f"Reward: {reward.figure}" for reward in rewards}
+        titles |= {f"reward/{reward.metric}": f"Reward: {reward.metric}" for reward in rewards}
     titles |= {"loss": "Loss", "reward": "Reward"}
     for recipe in recipes:
         titles |= {key: f"Held-out {key.removeprefix('eval_')}" for key in recipe.evaluation.figures}
@@ -162,7 +162,7 @@ def _objective_name(curves: list[_Curve], groups: list[list[_Curve]]) -> str:
 
 
 def _reward_sum(recipe: Recipe) -> str:
-    return " + ".join(f"{reward.weight:g} {reward.figure}" for reward in recipe.objective.scored_by)
+    return " + ".join(f"{reward.weight:g} {reward.metric}" for reward in recipe.objective.scored_by)
 
 
 def _chart(title: str, curves: list[_Curve], key: str, last_step: int, is_main: bool, several: bool) -> Chart:

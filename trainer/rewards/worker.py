@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -74,14 +74,15 @@ class Worker:
         """Yield each call's number and result as it ends, up to the first fault. `poll` is called while waiting."""
         if self._process is None:
             self._start()
-        unanswered = set(range(len(calls)))
+        unanswered = OrderedDict.fromkeys(range(len(calls)))
         try:
             with suppress(OSError):  # the wait says why
                 self._connection.send(_Task(reference, key, calls, seconds))
             found = self._wait(reference, None, max(seconds, _IMPORT_SECONDS), poll)
             while unanswered and not isinstance(found, Fault):
-                if not isinstance(found := self._wait(reference, min(unanswered), seconds, poll), Fault):
-                    unanswered.remove(found[0])
+                found = self._wait(reference, next(iter(unanswered)), seconds, poll)
+                if not isinstance(found, Fault):
+                    del unanswered[found[0]]
                     yield found
         except BaseException:
             self.close()

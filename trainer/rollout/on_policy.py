@@ -9,7 +9,7 @@ from trainer.data.cases import Case, first_of_each, prompt_case
 from trainer.data.corpus import Split
 from trainer.data.examples import Example, Group, Tokens, join
 from trainer.generation.generate import Decoding, Reply, Request
-from trainer.generation.replies import CallSyntax
+from trainer.generation.replies import ReplyFormat, ReplyParser
 from trainer.launch.control import RunControl
 from trainer.objectives.grpo import advantages_of
 from trainer.recipe.objectives import Grpo, Sampling
@@ -101,11 +101,12 @@ class RewardedSource(OnPolicySource):
         ]
 
 
-def source_for(control: RunControl, policy: Policy, syntax: CallSyntax | None, columns: Sequence[str]) -> ExampleSource:
-    """Return the source that the recipe's objective needs. Rewards read tool calls by `syntax`, and get `columns`."""
+def source_for(control: RunControl, policy: Policy, reply_format: ReplyFormat, columns: Sequence[str]) -> ExampleSource:
+    """Return the source that the recipe's objective needs. Rewards parse by `reply_format`, and get `columns`."""
     settings = control.recipe.objective
     if isinstance(settings, Grpo):
-        return RewardedSource(control, policy, settings, StepRewards(control, policy.tokenizer, syntax, columns))
+        rewards = StepRewards(control, ReplyParser(policy.tokenizer, reply_format), columns)
+        return RewardedSource(control, policy, settings, rewards)
     if settings.sampling:
         return OnPolicySource(control, policy, settings.sampling)
     return ExampleSource(control, policy)

@@ -5,16 +5,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Any
 
 from trainer.console import warn
 from trainer.data.cases import Case
 from trainer.errors import TrainerError
 from trainer.generation.generate import Reply
-from trainer.generation.replies import CallSyntax
+from trainer.generation.replies import ReplyParser
 from trainer.launch.control import SLOW_SECONDS, RunControl
-from trainer.recipe.rewards import KEY, figures_of, weighted
-from trainer.rewards.judge import Batch, Completion, Judge, Scores, Verdict, joined, means, sample_of
+from trainer.recipe.rewards import KEY, weighted, with_total
+from trainer.rewards.judge import Batch, Judge, Scores, Verdict, joined, means, sample_of
 from trainer.run.metrics import SAMPLES, Line, read_metrics
 
 FLAT_STEPS = 10  # in a row without any spread, before a warning
@@ -36,10 +35,10 @@ class StepRewards:
     A function is called once for each group, so what it sees does not depend on the number of ranks.
     """
 
-    def __init__(self, control: RunControl, tokenizer: Any, syntax: CallSyntax | None, columns: Sequence[str]) -> None:
-        self._control, self._tokenizer, self._columns = control, tokenizer, columns
+    def __init__(self, control: RunControl, parser: ReplyParser, columns: Sequence[str]) -> None:
+        self._control, self._parser, self._columns = control, parser, columns
         self._rewards, self._seconds = control.recipe.objective.scored_by, control.recipe.execution.timeout_seconds
-        self._judge = Judge(self._rewards, KEY, syntax, self._seconds)
+        self._judge = Judge(self._rewards, KEY, parser, self._seconds)
         self._flat_steps: int | None = None
 
     def score(self, step: int, cases: Sequence[Case], groups: Sequence[Sequence[Reply]]) -> Scored:
@@ -53,7 +52,8 @@ class StepRewards:
             widest = spreads.index(max(spreads))
             ranked = sorted(range(len(totals[widest])), key=lambda at: -(totals[widest][at] or 0))
             line[SAMPLES] = [
-                sample_of(self._tokenizer, batches[widest], verdicts[widest], at) for at in (ranked[0], ranked[-1])
+                sample_of(self._parser.tokenizer, batches[widest], verdicts[widest], at)
+                for at in (ranked[0], ranked[-1])
             ]
         self._watch_spread(line, fmean(not reply.stopped for group in groups for reply in group))
         return Scored(totals, line)
@@ -62,7 +62,7 @@ class StepRewards:
         """Return each group with its scores. A fault in a function, or a signal, saves the run and ends it."""
         control, world = self._control, self._control.world
         batches: list[Batch] = [
-            [(case, Completion.of(self._tokenizer, reply)) for reply in group]
+            [(case, self._parser.parse(reply, case.prompt_ids, case.prefill)) for reply in group]
             for case, group in zip(cases, groups, strict=True)
         ]
         own, fault, columns = [], None, {*self._columns}.union(*(case.row for case in cases))
@@ -93,7 +93,7 @@ class StepRewards:
         for verdict in verdicts:
             for name, values in verdict.metrics.items():
                 logged[f"logged/{name}"] += [value for value in values if math.isfinite(value)]
-        return means(figures_of(self._rewards, joined(verdicts)) | logged)
+        return means(with_total(self._rewards, joined(verdicts)) | logged)
 
     def _watch_spread(self, line: Line, cut_off: float) -> None:
         """Warn after FLAT_STEPS steps that taught nothing, and again each time that their number has doubled."""

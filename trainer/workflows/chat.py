@@ -10,13 +10,12 @@ import torch
 from transformers import TextStreamer
 
 from trainer.console import say, warn
-from trainer.data.chat.render import Renderer
-from trainer.data.chat.template import choose
-from trainer.data.examples import Message, Tool
+from trainer.data.examples import Conversation, Message, Tool
 from trainer.errors import RowError, UnfitError
-from trainer.generation.generate import Decoding, Request, generate
-from trainer.generation.replies import call_syntax, read_reply
+from trainer.generation.generate import Decoding, Reply, Request, generate
+from trainer.generation.replies import ReplyParser
 from trainer.inference.models import SIDES, Models, Side
+from trainer.inference.prompts import Asker
 from trainer.inference.result import Result
 from trainer.inference.thinking import Thought, describe, thinks
 
@@ -28,7 +27,7 @@ class Settings:
     system: str | None = None
     tools: list[Tool] = field(default_factory=list)
     compare: bool = False
-    think: bool | None = None  # None leaves it to the template
+    think: bool | None = None  # None is as in training
     temperature: float = 0.0
     max_new_tokens: int = 1024
     show_thoughts: bool = False
@@ -45,22 +44,16 @@ class Chat:
 
     def __init__(self, result: Result, settings: Settings) -> None:
         self._result, self._settings, self._models = result, settings, Models(result, keep_both=settings.compare)
-        self._template, self._syntax = None, None
-        templates = choose("auto", result.tokenizer).for_run(result.recipe.data)
-        if templates.source:
-            self._template = templates.with_tools if settings.tools else templates.plain
-        elif settings.tools or settings.system:
-            raise UnfitError(f"{result.run} was trained on plain text, so it has no place for --tools or --system.")
-        else:
+        self._asker = Asker(result, settings.think)
+        templates = self._asker.templates
+        if not templates.source:
+            if settings.tools or settings.system:
+                raise UnfitError(f"{result.run} was trained on plain text, so it has no place for --tools or --system.")
             say("This run has no chat template, so each prompt is continued as plain text.")
-        if settings.tools:
-            if templates.with_tools.extended:
-                warn("the run was not trained on tools, and its template has none. They are written into the prompt.")
-            self._syntax = call_syntax(Renderer(result.tokenizer, templates, result.recipe.data, sys.maxsize))
-            if self._syntax is None:
-                warn("no known parser reads this template's tool calls, so their results cannot be given.")
-        if settings.think is not None and "enable_thinking" not in (templates.source or ""):
-            raise UnfitError("--think and --no-think need a chat template with that switch, and this run's has none.")
+        if settings.tools and templates.with_tools.extended:
+            warn("the run was not trained on tools, and its template has none. They are written into the prompt.")
+        if settings.tools and self._asker.parser.format.calls is None:
+            warn("no known parser reads this template's tool calls, so their results cannot be given.")
         if settings.show_thoughts and not thinks(result):
             kind = result.recipe.objective.type
             raise UnfitError(f"--show-thoughts needs a run with objective.type=quiet_star, and this one's is {kind}.")
@@ -85,25 +78,25 @@ class Chat:
         for side in self._sides:
             if self._settings.compare:
                 print(f"[{side}]", flush=True)
-            text = self._stream(side, prompt)
-        reply = read_reply(text, self._syntax, self._settings.tools)
+            made = self._stream(side, prompt)
+        tools, parser = self._settings.tools, self._asker.parser
+        if not tools:  # so that what only looks like a call waits for no result
+            parser = ReplyParser(parser.tokenizer, parser.format.model_copy(update={"calls": None}))
+        reply = parser.parse(made, prompt, tools=tools).message
         for index, call in enumerate(reply.get("tool_calls", ())):
             call["id"] = f"c{len(self.messages):05}{index:03}"  # Mistral's templates want nine letters and digits
         self.messages += [*added, reply]
         return reply
 
     def _prompt(self, messages: list[Message]) -> list[int]:
-        tokenizer, think = self._result.tokenizer, self._settings.think
-        if self._template is None:
-            return list(tokenizer.encode(messages[-1]["content"]))
-        options: dict[str, Any] = {} if think is None else {"enable_thinking": think}
+        if not self._asker.templates.source:
+            return list(self._result.tokenizer.encode(messages[-1]["content"]))
         try:
-            text = self._template.render(messages, self._settings.tools, prompt=True, **options)
+            return list(self._asker.about(Conversation(messages, self._settings.tools)).ids)
         except RowError as error:
             raise UnfitError(f"The conversation cannot be put to the model: {error}.") from error
-        return list(tokenizer.encode(text, add_special_tokens=False))
 
-    def _stream(self, side: Side, prompt: list[int]) -> str:
+    def _stream(self, side: Side, prompt: list[int]) -> Reply:
         result, settings = self._result, self._settings
         top_p, top_k = result.generation.get("top_p") or 1.0, result.generation.get("top_k") or 0
         printer = _Printer(result.tokenizer, clean_up_tokenization_spaces=False)
@@ -127,7 +120,7 @@ class Chat:
             say(describe(thought, result))
         if not reply.stopped:
             warn(f"the reply was cut off after {len(reply.ids):,} tokens (see --max-new-tokens).")
-        return result.decode(reply.ids)
+        return reply
 
 
 def converse(chat: Chat) -> None:

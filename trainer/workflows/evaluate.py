@@ -28,10 +28,9 @@ def evaluate(
             replies, "--replies", [file.path for found in held_out.found for file in found.files]
         )
     from trainer.evaluation.evaluate import Settings, evaluate
-    from trainer.evaluation.prompts import evaluate_prompts
 
     settings = Settings(rows, batch_size, max_new_tokens, every_reply=replies is not None)
-    evaluation, records = (evaluate_prompts if held_out.split.sampling else evaluate)(result, held_out, settings)
+    evaluation, records = evaluate(result, held_out, settings)
     if replies is not None:
         outputs.replace(
             replies, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "--replies"

@@ -1,26 +1,30 @@
 """Answer every row of a file or a list, in order, for `trainer predict` and `Run.predict`."""
 
-import json
-import math
 from array import array
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from trainer.console import Activity, say, warn
 from trainer.data import sources
 from trainer.data.prepare import PROBLEMS_LISTED
-from trainer.data.streams import values_of
+from trainer.data.rows import records_of
+from trainer.data.streams import parsed, source_rows
 from trainer.errors import RowError, UnfitError
 from trainer.evaluation.held_out import data_with_file
 from trainer.generation.generate import Decoding, PromptTooLongError, Reply, Request, room_after
-from trainer.inference.journal import Journal
-from trainer.inference.prompts import Asker
+from trainer.generation.replies import ReplyParser
+from trainer.inference.journal import Journal, journal_of
+from trainer.inference.prompts import Asker, Question
 from trainer.inference.result import Result
+from trainer.inference.tables import DELIMITERS, Columns, Table
 from trainer.inference.workers import Job, answer
 from trainer.recipe.schema import Source
 from trainer.storage.files import file_digest, value_digest
+
+_NOT_WRITTEN = (".parquet", ".xlsx", ".xls", ".arrow", ".gz", ".zst")
 
 
 @dataclass(frozen=True)
@@ -37,107 +41,167 @@ class Settings:
     nproc: int | None = None
 
 
-def predict_rows(result: Result, rows: Iterable[Any], settings: Settings) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class _Work:
+    """Every row, and a question for each that can be answered."""
+
+    rows: list[Columns]
+    questions: dict[int, Question]
+    parser: ReplyParser
+
+
+def predict_rows(result: Result, rows: Iterable[Any], settings: Settings) -> list[Columns]:
     """Return each row with its reply. A row that is a string is a user's message."""
-    placed = [(f"rows[{at}]", row) for at, row in enumerate(rows)]
-    values, requests = _read(result, placed, data_with_file(result, "rows").eval_sources()[0], settings)
-    replies: dict[int, str] = {}
-    _answer(result, requests, settings, replies.__setitem__, len(values))
-    return [row | {settings.column: replies.get(index)} for index, row in enumerate(values)]
+    placed = [(f"rows[{at}]", row) for at, row in enumerate(records_of(rows, "rows"))]
+    work = _read(result, placed, data_with_file(result, "rows").eval_sources()[0], settings)
+    replies: dict[int, Columns] = {}
+    _answer(result, work, range(len(work.rows)), settings, replies.__setitem__)
+    return [row | replies[index] for index, row in enumerate(work.rows)]
 
 
 def predict_file(result: Result, data: str, output: Path, settings: Settings) -> None:
-    """Write a JSON line for each row of `data`. After a stop, the same call generates only what is missing."""
-    if output.is_dir() or output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
-        raise UnfitError(f"--output: {output} cannot take JSON lines. Name a file like predictions.jsonl.")
+    """Write each row of `data` with its reply. After a stop, the same call generates only what is missing."""
+    if (output.exists() and not output.is_file()) or output.suffix.lower() in _NOT_WRITTEN:
+        raise UnfitError(f"--output: {output} cannot take JSON lines or CSV. Name a file like out.jsonl or out.csv.")
+    found = _find(result, data, output)
+    work = _read(result, _rows_of(found, result.recipe.data.text_unit), found.source, settings)
+    if not work.rows:
+        raise UnfitError(f"--data: {data} has no rows.")
+    about = {
+        "run": [result.manifest.id, result.step, result.recipe.model.dtype, result.recipe.model.quantization],
+        "data": [file_digest(file.path) for file in found.files],
+        "rows": len(work.rows),
+        "prompts": value_digest([value_digest(list(question.ids)) for question in work.questions.values()]),
+    } | {key: value for key, value in asdict(settings).items() if key not in ("batch_size", "nproc")}
+    with Journal(output, about, Table(work.rows, DELIMITERS.get(output.suffix.lower()))) as journal:
+        missing = journal.missing()
+        if len(missing) < len(work.rows):
+            say(f"{output} has replies to {len(work.rows) - len(missing):,} of {len(work.rows):,} rows already.")
+        _answer(result, work, missing, settings, journal.add)
+    if missing:
+        say(f"Wrote {len(work.rows):,} rows to {output}")
+
+
+def _find(result: Result, data: str, output: Path) -> sources.Found:
+    """Find the files to answer. An earlier output that lies among them is not one."""
     [source] = data_with_file(result, data).eval_sources()
     found = sources.find(source, "--data", {})
     if not found.files:
         raise UnfitError(f"--data: {data} has no test or validation split. Add data.eval_split=NAME.")
     if found.note:
         say(found.note)
-    rows, requests = _read(result, values_of(found, result.recipe.data.text_unit), source, settings)
-    if not rows:
-        raise UnfitError(f"--data: {data} has no rows.")
-    about = {
-        "run": [result.manifest.id, result.step, result.recipe.model.dtype, result.recipe.model.quantization],
-        "data": [file_digest(file.path) for file in found.files],
-        "prompts": value_digest([value_digest(list(request.prompt)) for request in requests.values()]),
-    } | asdict(settings)
-    about = {key: value for key, value in about.items() if key not in ("batch_size", "nproc")}
-
-    def line(index: int, reply: str | None) -> str:
-        return json.dumps(_finite(rows[index]) | {settings.column: reply}, ensure_ascii=False, default=str)
-
-    with Journal(output, about, len(rows), line) as journal:
-        missing = journal.missing()
-        if len(missing) < len(rows):
-            say(f"{output} has replies to {len(rows) - len(missing):,} of {len(rows):,} rows already.")
-        for index in sorted(set(missing) - requests.keys()):
-            journal.add(index, None)
-        _answer(result, {at: requests[at] for at in missing if at in requests}, settings, journal.add, len(rows))
-    if missing:
-        say(f"Wrote {len(rows):,} rows to {output}")
+    others = [file for file in found.files if not (output.exists() and output.samefile(file.path))]
+    if not others or (others != found.files and not journal_of(output).exists()):
+        raise UnfitError(f"--output: {output} exists already, and is this command's own input. Name another file.")
+    return replace(found, files=others)
 
 
-def _finite(value: Any) -> Any:
-    """Replace a table's NaN and infinities, which JSON lacks, by null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _rows_of(found: sources.Found, text_unit: str) -> Iterator[tuple[str, Any]]:
+    """Yield each row's `file:line` and its values, or the RowError of one that cannot be read."""
+    notes: dict[str, None] = {}
+    for index, (line, row) in source_rows(
+        found.files, found.source, text_unit, lambda _, text: notes.update({text: None})
+    ):
+        try:
+            values = parsed(row)
+        except RowError as error:
+            values = error
+        yield f"{found.files[index].name}:{line}", values
+    for note in notes:
+        say(note)
 
 
-def _read(
-    result: Result, placed: Iterable[tuple[str, Any]], source: Source, settings: Settings
-) -> tuple[list[dict[str, Any]], dict[int, Request]]:
-    """Check and render every row before the model is loaded. Return the rows, and a request for each good one."""
+def _read(result: Result, placed: Iterable[tuple[str, Any]], source: Source, settings: Settings) -> _Work:
+    """Check and render every row before the model is loaded."""
     source = source if settings.system is None else source.model_copy(update={"system": settings.system})
     plain = Source(path="rows", system=source.system)
     asker, config = Asker(result, settings.think), result.base.config()
-    seed = result.recipe.training.seed if settings.seed is None else settings.seed
-    rows, requests, problems = [], {}, []
+    work, problems, notes = _Work([], {}, asker.parser), [], Counter[str]()
     with Activity("Reading") as activity:
         for index, (place, row) in enumerate(placed):
-            is_text = isinstance(row, str)
-            row = {"prompt": row} if is_text else row
-            rows.append(row if isinstance(row, dict) else {"messages": row})
-            if settings.column in rows[-1]:
-                raise UnfitError(f'{place} has a column "{settings.column}" already. Name another with --column.')
+            activity.show(f"{index:,} rows")
+            work.rows.append(_columns_of(row))
+            for name in _added_columns(settings.column):
+                if name in work.rows[-1]:
+                    raise UnfitError(f'{place} has a column "{name}" already. Name another with --column.')
+            own: set[str] = set()
             try:
-                ids = asker.prompt_ids(row, plain if is_text else source)
-                limit = min(settings.max_new_tokens, room_after(ids, config))
-                requests[index] = Request(array("i", ids), limit, key=(seed, index))
+                if isinstance(row, RowError):
+                    raise row
+                is_text = isinstance(row, str)
+                question = asker.about_row(work.rows[-1] if is_text else row, plain if is_text else source, own.add)
+                room_after(question.ids, config)
+                work.questions[index] = question._replace(ids=array("i", question.ids))
             except (RowError, PromptTooLongError) as error:
                 problems.append(f"{place}: {str(error).rstrip('.')}.")
-            activity.show(f"{index:,} rows")
+            notes.update(own)
+    for note, count in notes.items():
+        say(f"{count:,} of {len(work.rows):,} rows {note}")
     if problems:
-        listed = "\n".join(problems[:PROBLEMS_LISTED])
-        if result.recipe.data.on_bad_row == "error" or not requests:
-            advice = "Fix them, or add data.on_bad_row=skip, which gives them a null reply." * bool(requests)
-            raise UnfitError(f"{listed}\n{len(problems):,} of {len(rows):,} rows cannot be answered. {advice}".strip())
+        _report(problems, work, skips=result.recipe.data.on_bad_row != "error")
+    return work
+
+
+def _columns_of(row: Any) -> Columns:
+    if isinstance(row, dict):
+        return row
+    if isinstance(row, RowError):
+        return {}
+    return {"prompt" if isinstance(row, str) else "messages": row}
+
+
+def _report(problems: list[str], work: _Work, skips: bool) -> None:
+    listed = "\n".join(problems[:PROBLEMS_LISTED])
+    if skips and work.questions:
         warn(f"{len(problems):,} rows cannot be answered, and get a null reply:\n{listed}")
-    return rows, requests
+        return
+    advice = " Fix them, or add data.on_bad_row=skip, which gives them a null reply." if work.questions else ""
+    raise UnfitError(f"{listed}\n{len(problems):,} of {len(work.rows):,} rows cannot be answered.{advice}")
+
+
+def _added_columns(column: str) -> tuple[str, str, str]:
+    return column, f"{column}_reasoning", f"{column}_tool_calls"
+
+
+def _reply_columns(parser: ReplyParser, question: Question, reply: Reply, column: str) -> Columns:
+    """Give a reply without its thoughts, and beside it those and its parsed calls, where it has any."""
+    made = parser.parse(reply, question.ids, question.prefill, question.tools)
+    message, (_, rest) = (
+        made.message,
+        parser.format.split(made.text, parser.is_thinking(question.ids, question.prefill)),
+    )
+    # Calls stay in the text as they are written, and so do the spaces with which a text goes on.
+    text = rest if "tool_calls" in message or rest.strip() == message["content"] else message["content"]
+    values = (text, message.get("reasoning_content"), message.get("tool_calls"))
+    return {name: value for name, value in zip(_added_columns(column), values, strict=True) if value is not None}
 
 
 def _answer(
-    result: Result, requests: dict[int, Request], settings: Settings, keep: Callable[[int, str], None], total: int
+    result: Result, work: _Work, indexes: Iterable[int], settings: Settings, keep: Callable[[int, Columns], None]
 ) -> None:
+    """Give `keep` the reply to each of these rows as it ends, and a null one for a bad row."""
+    seed, config = result.recipe.training.seed if settings.seed is None else settings.seed, result.base.config()
+    requests = {}
+    for index in indexes:
+        if index in work.questions:
+            ids = work.questions[index].ids
+            requests[index] = Request(ids, min(settings.max_new_tokens, room_after(ids, config)), key=(seed, index))
+        else:
+            keep(index, {settings.column: None})
     if not requests:
         return
     top_p, top_k = result.generation.get("top_p") or 1.0, result.generation.get("top_k") or 0
     decoding = Decoding(result.stops, settings.temperature, top_p, top_k)
     job = Job("base" if settings.base else "tuned", decoding, settings.batch_size)
-    done, cut_off = total - len(requests), 0
+    done, cut_off = len(work.rows) - len(requests), 0
     say(f"Answering {len(requests):,} rows with the {job.side} model")
     with Activity("Predicting") as activity:
 
         def on_reply(index: int, reply: Reply) -> None:
             nonlocal done, cut_off
-            keep(index, result.decode(reply.ids))
+            keep(index, _reply_columns(work.parser, work.questions[index], reply, settings.column))
             done, cut_off = done + 1, cut_off + (not reply.stopped)
-            activity.show(f"{done:,} of {total:,} rows")
+            activity.show(f"{done:,} of {len(work.rows):,} rows")
 
         answer(result, job, requests, on_reply, settings.nproc)
     if cut_off:

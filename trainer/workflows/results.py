@@ -74,7 +74,7 @@ def _write_tokenizer(result: Result) -> None:
     from trainer.data.chat.render import Renderer, Tally
     from trainer.data.chat.template import choose
     from trainer.export import saving
-    from trainer.generation.replies import PROBE
+    from trainer.generation.reply_format import PROBE
 
     if Location(result.run).folder.is_dir():
         finished = Result(result.run)
