@@ -17,7 +17,7 @@ TORCH_AND_CUDA = re.compile(r"(torch|triton|nvidia-[\w-]+|cuda-[\w-]+)==")
 BUILD_TOOLS = re.compile(
     r"(editables|hatchling|packaging|pathspec|pluggy|setuptools|tomlkit|trove-classifiers|wheel)=="
 )
-EXTRAS = ("dev", "flash-attn", "linear-attention", "trackers")
+EXTRAS = ("dev", "flash-attn", "linear-attention", "tasks", "trackers")
 PROJECT = ("pyproject.toml", "requirements/build.in")
 COMPILE = [sys.executable, "-m", "uv", "pip", "compile", "--universal", "--python-version=3.11", "--generate-hashes"]
 COMPILE += ["--no-header", "--no-annotate", "--quiet", "--system-certs"]
