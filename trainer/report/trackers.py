@@ -118,7 +118,8 @@ class _Mlflow:
         self._client, self._folder, names = MlflowClient(), run, _names(manifest)
         found = self._client.get_experiment_by_name(names["project"])
         experiment = found.experiment_id if found else self._client.create_experiment(names["project"])
-        if earlier := self._client.search_runs([experiment], f"tags.recipe_trainer_id = '{manifest.id}'"):
+        earlier = self._client.search_runs([experiment], f"tags.recipe_trainer_id = '{manifest.id}'")
+        if earlier:
             self._id = earlier[0].info.run_id
             self._client.update_run(self._id, "RUNNING")
             return

@@ -29,6 +29,8 @@ class Count(BaseModel):
 
 
 class Deaths:
+    """The count of one node or rank, in a file among the logs."""
+
     def __init__(self, run: Path, who: str) -> None:
         self._run, self.path = run, run / logs.FOLDER / f"deaths-{who}.json"
         self._count: Count | None = None
@@ -40,7 +42,8 @@ class Deaths:
             before = Count.model_validate_json(self.path.read_bytes())
         starts = before.starts if before.step == step and not afresh else 0
         if starts >= STARTS_WITHOUT_PROGRESS:
-            time.sleep(PEER_SECONDS * has_peers)
+            if has_peers:
+                time.sleep(PEER_SECONDS)
             for path in self.path.parent.glob("deaths-*.json"):
                 path.unlink(missing_ok=True)
             raise errors.TrainerError(
@@ -65,12 +68,15 @@ class Deaths:
 
     def end(self, code: int, message: str) -> None:
         """Record the end. A stop on a signal does not count, and a final code brings a person, who starts from 0."""
-        if (count := self._count) is None:
+        count = self._count
+        if count is None:
             return
         if code == errors.RETRYABLE:
             count.cause = f"ended with code {code}: {' '.join(redact(message).split())[:1000]}"
+        elif code in errors.STOPPED:
+            count.starts, count.cause = count.starts - 1, None
         else:
-            count.starts, count.cause = count.starts - 1 if code in errors.STOPPED else 0, None
+            count.starts, count.cause = 0, None
         self._count = None
         with suppress(OSError):  # a full disk must not hide the error that it caused
             if count.starts:

@@ -15,7 +15,8 @@ def has_whole_result(run: Path, manifest: Manifest) -> bool:
     """Tell whether the run has finished, and final/ has all its files at their full length."""
     if manifest.status != "finished" or not (run / "final").is_dir():
         return False
-    if cause := _damage(run / "final", has_adapter=manifest.recipe.adapter.type != "none"):
+    cause = _damage(run / "final", has_adapter=manifest.recipe.adapter.type != "none")
+    if cause:
         warn(f"{run / 'final'} is damaged ({cause}). It is written again, from the newest checkpoint on.")
     return cause is None
 
@@ -28,7 +29,8 @@ def _damage(final: Path, has_adapter: bool) -> str | None:
         try:
             if path.suffix == ".json":
                 value = json.loads(path.read_bytes())
-                needed += value["weight_map"].values() if path == index else []
+                if path == index:
+                    needed += value["weight_map"].values()
             elif path.suffix == ".safetensors":
                 with safe_open(path, "numpy"):  # compares the header with the file's length
                     pass
@@ -36,7 +38,8 @@ def _damage(final: Path, has_adapter: bool) -> str | None:
                 return f"{path.name} is empty"
         except (OSError, ValueError, KeyError, SafetensorError):
             return f"{path.name} is cut short or cannot be read"
-    needed += [] if has_adapter or index.exists() else ["model.safetensors"]
+    if not has_adapter and not index.exists():
+        needed.append("model.safetensors")
     return next((f"{name} is missing" for name in needed if not (final / name).is_file()), None)
 
 

@@ -31,7 +31,7 @@ def is_ours(name: str) -> bool:
 
 
 def _of_node(names: Iterable[str], node: int | None) -> list[str]:
-    return sorted(name for name in names if (found := _NAME.fullmatch(name)) and node in (None, int(found[1])))
+    return sorted(found[0] for found in map(_NAME.fullmatch, names) if found and node in (None, int(found[1])))
 
 
 def saved_lines(run: str, node: int | None, starts: int | None, tail: int | None) -> Iterator[bytes]:

@@ -31,7 +31,8 @@ class ReferenceCache:
         unique = np.unique(hashes)
         cache = cls(run_id, unique, np.full((len(unique), 2), np.nan))
         for path in (folder / NAME for folder in folders):
-            if not cache.is_whole and path.is_file() and (stored := cls._stored(path)) and stored.run_id == run_id:
+            stored = cls._stored(path) if not cache.is_whole and path.is_file() else None
+            if stored and stored.run_id == run_id:
                 usable = np.isin(stored.hashes, unique) & ~np.isnan(stored.values[:, 0])
                 cache[stored.hashes[usable]] = stored.values[usable]
         return cache
@@ -62,9 +63,9 @@ class ReferenceCache:
         self.values[self._places(hashes)] = values
 
     def _places(self, hashes: ArrayLike) -> NDArray[np.intp]:
-        wanted = np.asarray(hashes, dtype=np.uint64)
-        places = np.searchsorted(self.hashes, wanted)
-        assert np.array_equal(self.hashes[places], wanted), "a pair that the run was not planned to meet"
+        asked = np.asarray(hashes, dtype=np.uint64)
+        places = np.searchsorted(self.hashes, asked)
+        assert np.array_equal(self.hashes[places], asked), "a pair that the run was not planned to meet"
         return places
 
     def _checksum(self) -> str:

@@ -168,10 +168,10 @@ class Folder:
             store.rm(self._path(name), recursive=True)
 
 
-def fetch(url: str, key: str, wanted: Callable[[str], bool] = lambda name: True) -> tuple[Path, list[str]]:
+def fetch(url: str, key: str, is_needed: Callable[[str], bool] = lambda name: True) -> tuple[Path, list[str]]:
     """Bring the cache's copy of an object, a folder or a glob up to date. Return its path, and the objects' names.
 
-    Only `wanted` objects are downloaded, but no outdated copy is left, so whatever the cache holds can be trusted.
+    Only the objects that are needed are downloaded, but no outdated copy is left, so the cache can be trusted.
     """
     parts = url.split("/")
     fixed = parts[:3] + list(takewhile(lambda part: not re.search(r"[*?[]", part), parts[3:]))
@@ -182,9 +182,11 @@ def fetch(url: str, key: str, wanted: Callable[[str], bool] = lambda name: True)
     folder.cache.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(files.cache_folder() / "buckets" / ".lock"), Activity(f"Fetching {url}") as activity:
         for name in glob.glob(pattern or "**", root_dir=folder.cache, recursive=True):  # noqa: PTH207
-            if (path := folder.cache / name).is_file() and not (name in listed and listed[name].fits(path)):
+            path = folder.cache / name
+            if path.is_file() and not (name in listed and listed[name].fits(path)):
                 path.unlink()
-        missing = {n: stamp for n, stamp in listed.items() if (not n or wanted(n)) and not stamp.fits(folder.cache / n)}
+        chosen = [name for name in listed if not name or is_needed(name)]
+        missing = {name: listed[name] for name in chosen if not listed[name].fits(folder.cache / name)}
         needed, free = sum(stamp.size for stamp in missing.values()), files.free_bytes(folder.cache.parent)
         if needed > free:
             raise UnfitError(

@@ -77,7 +77,8 @@ def _wait_asked_for(error: BaseException) -> int | None:
     for cause in _causes(error):
         if isinstance(cause, errors.HfHubHTTPError):
             headers = cause.response.headers
-            if cause.response.status_code == 429 and (limit := parse_ratelimit_headers(headers)):
+            limit = parse_ratelimit_headers(headers) if cause.response.status_code == 429 else None
+            if limit:
                 return min(limit.reset_in_seconds + 1, _LONGEST_WAIT)
             if headers.get("Retry-After", "").isdigit():
                 return min(int(headers["Retry-After"]), _LONGEST_WAIT)
@@ -128,7 +129,8 @@ def explained(what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if (trouble := passing_trouble(error)) is None:
+            trouble = passing_trouble(error)
+            if trouble is None:
                 raise
             raise RetryableError(f"{what}: {trouble}.\nNothing is lost; the same command tries again.") from None
 
