@@ -41,8 +41,9 @@ def _import_base(engine):
         shutil.rmtree(root / "var/cache/apt/archives")
         archive = Path(temporary, "base.tar")
         engine.run("tar", "--create", f"--file={archive}", f"--directory={root}", ".")
-        path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-        engine.docker("import", "--change", path, archive, BASE)
+        # One thread, as in all tests: several containers' threads would spend their time waiting for each other.
+        variables = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin OMP_NUM_THREADS=1"
+        engine.docker("import", "--change", variables, archive, BASE)
 
 
 def copy_repository(folder):
