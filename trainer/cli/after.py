@@ -85,7 +85,9 @@ def evaluate(
 @click.command()
 @_run_arguments
 @click.option("--data", metavar="FILE", required=True, help="A file, folder or Hub id, with or without answers.")
-@click.option("--output", type=_PATH, metavar="FILE", required=True, help="Gets a JSON line for each row.")
+@click.option(
+    "--output", type=_PATH, metavar="FILE", required=True, help="JSON Lines, or a table if named .csv or .tsv."
+)
 @click.option("--base", is_flag=True, help="Ask the base model, and not the tuned one.")
 @click.option("--column", default="reply", show_default=True, metavar="NAME", help="The key of the reply.")
 @_sampling_options

@@ -17,7 +17,7 @@ from trainer.data.read.readers import parsed as parsed
 from trainer.data.secrets import PLACEHOLDER, Masker, holds_secret
 from trainer.data.sources import DataFile, Found
 from trainer.data.transform import row_transform
-from trainer.errors import RowError, UnfitError
+from trainer.errors import RowError
 from trainer.recipe.schema import Source
 from trainer.recipe.splits import parse_split
 
@@ -96,11 +96,13 @@ def _transformed(rows: Iterator[tuple[int, Row]], reference: str) -> Iterator[tu
             yield index, (line, transform(values) if isinstance(values, dict) else row)
 
 
-def values_of(found: Found, text_unit: str = "line") -> Iterator[tuple[str, Any]]:
-    """Yield each row's `file:line` and its values, and stop at one that cannot be read."""
-    for index, (line, row) in source_rows(found.files, found.source, text_unit, lambda index, text: None):
-        place = f"{found.files[index].name}:{line}"
+def values_of(
+    found: Found, text_unit: str = "line", note: Callable[[str], None] = lambda text: None
+) -> Iterator[tuple[str, Any]]:
+    """Yield each row's `file:line` and its values, or the RowError of one that cannot be read."""
+    for index, (line, row) in source_rows(found.files, found.source, text_unit, lambda _, text: note(text)):
         try:
-            yield place, parsed(row)
+            values = parsed(row)
         except RowError as error:
-            raise UnfitError(f"{place}: {error}.") from error
+            values = error
+        yield f"{found.files[index].name}:{line}", values

@@ -12,6 +12,7 @@ from trainer.console import complain, redact
 from trainer.data.cases import Case, decoded
 from trainer.data.examples import Message
 from trainer.data.formats.answers import answers_in
+from trainer.data.formats.nested import nested_value
 from trainer.errors import TrainerError, UnfitError
 from trainer.generation.replies import Completion, ReplyParser, calls_of
 from trainer.recipe.credentials import expanded
@@ -150,7 +151,10 @@ class Judge:
 def references_of(case: Case, parser: ReplyParser, column: str | None = None) -> list[Answer]:
     """Return the row's right answers: those in `column`, or else its own reply, or else those in TRL's `solution`."""
     if column is not None:
-        texts = answers_in(case.row.get(column))
+        try:
+            texts = answers_in(nested_value(case.row, column))
+        except KeyError:
+            return []
     elif case.wanted:
         texts = case.references or [case.wanted]
     else:

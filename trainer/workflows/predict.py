@@ -2,8 +2,9 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from trainer.console import Activity, say, warn
 from trainer.data import sources
 from trainer.data.prepare import PROBLEMS_LISTED
 from trainer.data.rows import records_of
-from trainer.data.streams import parsed, source_rows
+from trainer.data.streams import values_of
 from trainer.errors import RowError, UnfitError
 from trainer.evaluation.held_out import data_with_file
 from trainer.generation.generate import Decoding, PromptTooLongError, Reply, Request, room_after
@@ -64,7 +65,8 @@ def predict_file(result: Result, data: str, output: Path, settings: Settings) ->
     if (output.exists() and not output.is_file()) or output.suffix.lower() in _NOT_WRITTEN:
         raise UnfitError(f"--output: {output} cannot take JSON lines or CSV. Name a file like out.jsonl or out.csv.")
     found = _find(result, data, output)
-    work = _read(result, _rows_of(found, result.recipe.data.text_unit), found.source, settings)
+    rows = values_of(found, result.recipe.data.text_unit, cache(say))  # which says each note once
+    work = _read(result, rows, found.source, settings)
     if not work.rows:
         raise UnfitError(f"--data: {data} has no rows.")
     about = {
@@ -94,21 +96,6 @@ def _find(result: Result, data: str, output: Path) -> sources.Found:
     if not others or (others != found.files and not journal_of(output).exists()):
         raise UnfitError(f"--output: {output} exists already, and is this command's own input. Name another file.")
     return replace(found, files=others)
-
-
-def _rows_of(found: sources.Found, text_unit: str) -> Iterator[tuple[str, Any]]:
-    """Yield each row's `file:line` and its values, or the RowError of one that cannot be read."""
-    notes: dict[str, None] = {}
-    for index, (line, row) in source_rows(
-        found.files, found.source, text_unit, lambda _, text: notes.update({text: None})
-    ):
-        try:
-            values = parsed(row)
-        except RowError as error:
-            values = error
-        yield f"{found.files[index].name}:{line}", values
-    for note in notes:
-        say(note)
 
 
 def _read(result: Result, placed: Iterable[tuple[str, Any]], source: Source, settings: Settings) -> _Work:

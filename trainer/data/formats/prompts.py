@@ -22,7 +22,7 @@ class Prompt:
 def to_prompt(raw: Any, source: Source, note: Note = lambda text: None) -> Prompt:
     """Return a row's prompt, with the columns, formats and system prompt of `source`, or raise RowError.
 
-    `source` is one of `data.train_sources()` or `data.eval_sources()`. `trainer.data.streams.values_of` gives its rows.
+    `source` is one of `data.train_sources()` or `data.eval_sources()`.
     """
     layout, content, _ = normalize(raw, source.column_names, False, note, Shaping.of(source), needs_answer=False)
     return prompt_in(layout, content)
