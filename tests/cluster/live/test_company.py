@@ -72,7 +72,8 @@ def test_data_is_prepared_without_a_gpu_on_the_claim_that_the_job_then_uses(spac
     assert space.names() == set()
     name, pod = plain_job(space, "mine", "--context=member", command=["prepare", "mine.yaml", "data.max_examples=9"])
 
-    assert "nvidia.com/gpu" not in pod["containers"][0]["resources"]["limits"] and "affinity" not in pod
+    assert "nvidia.com/gpu" not in pod["containers"][0]["resources"]["limits"]
+    assert list(pod["affinity"]["nodeAffinity"]) == ["preferredDuringSchedulingIgnoredDuringExecution"]  # for the zone
     assert "recipe.yaml" in space.get("configmap", f"{name}-recipe")["data"]
     Path("mine.yaml").rename("moved.yaml")
 

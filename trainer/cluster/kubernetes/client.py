@@ -126,7 +126,8 @@ class Cluster:
         group, _, version = group_version.rpartition("/")
         if kind == "StorageClass":
             return dynamic.Resource("apis", group, version, kind, name="storageclasses")
-        return dynamic.Resource("apis" if group else "api", group, version, kind, namespaced=True, name=f"{kind}s")
+        prefix, plural = "apis" if group else "api", f"{kind.lower()}s"
+        return dynamic.Resource(prefix, group, version, kind, namespaced=True, name=plural)
 
     def _kueue_version(self) -> str:
         """Return the version of Kueue's API that this cluster prefers. Its releases serve different ones."""

@@ -94,7 +94,7 @@ def _path_in_pod(path: str, spec: Object) -> PurePosixPath:
 def _running_pod(cluster: Cluster, helper: task.Task, base: task.Base) -> Iterator[str]:
     """Start the pod, yield its name, and delete it."""
     job = task.job_of(cluster, helper, base, has_files=True)
-    job["spec"] |= {"backoffLimit": 0, "ttlSecondsAfterFinished": 60}
+    job["spec"] |= {"backoffLimit": 0, "activeDeadlineSeconds": 24 * 3600, "ttlSecondsAfterFinished": 60}
     spec = job["spec"]["template"]["spec"]
     spec["terminationGracePeriodSeconds"] = 1
     spec["containers"][0] |= {"command": ["sh", "-c"], "args": [_IDLE], "env": []}

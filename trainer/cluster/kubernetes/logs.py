@@ -18,7 +18,8 @@ _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+(Z|[-+][\d:]+)")
 
 def lines(cluster: Cluster, name: str, node: int, follow: bool, tail: int | None) -> Iterator[bytes]:
     job = manage.require_job(cluster, name)
-    if node >= (nodes := manage.node_count(job)):
+    nodes = manage.node_count(job)
+    if node >= nodes:
         raise UnfitError(f"--node is {node}, and {name} has {nodes} node(s), counted from 0.")
     readers: dict[str, _Reader] = {}
     told = None
@@ -46,7 +47,8 @@ def lines(cluster: Cluster, name: str, node: int, follow: bool, tail: int | None
         if last_look:
             return
         time.sleep(_POLL_SECONDS)
-        if (found := manage.find_job(cluster, name)) is None:
+        found = manage.find_job(cluster, name)
+        if found is None:
             say(f"{name} has been deleted.")
             return
         job = found

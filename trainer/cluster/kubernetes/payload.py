@@ -93,8 +93,8 @@ def pack(name: str, overrides: Sequence[str], smoke: bool, mounts: Sequence[dict
     files |= code.files
     words += code.overrides
     for key, path in input_paths(recipe) + code.elsewhere:
-        if key in _SHIPPED and (local := Path(path).expanduser()).is_file():
-            files[_SHIPPED[key]] = text.read(local)
+        if key in _SHIPPED and Path(path).expanduser().is_file():
+            files[_SHIPPED[key]] = text.read(Path(path).expanduser())
             words.append(f"{key}={FILES}/{_SHIPPED[key]}")
         elif smoke and key in ("data.train", "data.eval") and not overridden & {key, "data"}:
             continue  # a smoke run brings its own data
@@ -108,7 +108,8 @@ def pack(name: str, overrides: Sequence[str], smoke: bool, mounts: Sequence[dict
             raise unseen(key, path, "is a path on this machine, which the pod cannot see")
     if sum(len(content.encode()) for content in files.values()) > _CONFIG_MAP_BYTES:
         raise UnfitError(f"{', '.join(files)} must fit the 1 MiB of a ConfigMap. Put the largest on the volume.")
-    if redact(written := json.dumps([words, files], ensure_ascii=False)) != written:
+    written = json.dumps([words, files], ensure_ascii=False)
+    if redact(written) != written:
         raise UnfitError(
             "The recipe, its code or an override holds a credential, which the job would show. Use the secret."
         )

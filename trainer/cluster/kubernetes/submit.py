@@ -92,6 +92,7 @@ def try_pod(cluster: Cluster, name: str, role: str, template: Object, infiniband
     except NoRightsError:
         warn(f"the {role} pod was not tried in a dry run, since you may not create pods in {cluster.namespace}.")
     except RefusedError as error:
+        # The server gives every refusal of admission one status and reason, so only its words tell them apart.
         if "exceeded quota" in str(error):
             warn(f"the job will wait until the quota has room. {error}")
         elif "violates PodSecurity" in str(error) and (infiniband or role == "Worker"):

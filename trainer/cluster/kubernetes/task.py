@@ -27,12 +27,14 @@ _GPUS = {"eval": 1, "predict": 1, "doctor": 1, "bench": sys.maxsize}  # at most;
 _CPUS, _MEMORY_GIB = 16, 64  # without a GPU
 _KEPT_SECONDS = 7 * 24 * 3600
 _GPU = "nvidia.com/gpu"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _CONTROLLER_LABEL = re.compile(r"(batch\.kubernetes\.io/)?(controller-uid|job-name)")
 
 
 @dataclass(frozen=True)
 class Task:
-    """What is None comes from the job `name` where that exists, and else has the default of `submit`."""
+    """A command to run beside the job `name`. What is None comes from that job, or has the default of `submit`."""
 
     name: str
     words: Sequence[str]
@@ -126,8 +128,7 @@ def job_of(cluster: Cluster, task: Task, base: Base, has_files: bool) -> Object:
     """Return the Job that runs the task's words."""
     name = f"{task.name}-{task.words[0]}-{secrets.token_hex(2)}"
     spec = _pod(base.template["spec"], task, name if has_files else None)
-    if base.owner is not None:
-        _follow_the_volume(cluster, base.owner, spec, base.claim_name)
+    _place(cluster, base, spec)
     inherited = base.template["metadata"]
     # Kubernetes adds labels of its own to a Job's template, by which that Job would take this pod for its own.
     labels = {key: value for key, value in inherited.get("labels", {}).items() if not _CONTROLLER_LABEL.fullmatch(key)}
@@ -175,7 +176,8 @@ def _shipped(task: Task, template: Object | None) -> tuple[list[str], Payload]:
     overrides = [word for word in rest if re.match(r"[\w.]+=", word)]
     recipe = next((word for word in rest if word in built_in_recipes() or Path(word).is_file()), None)
     if command not in _RECIPE_COMMANDS or recipe is None:
-        if redact(written := json.dumps(rest, ensure_ascii=False)) != written:
+        written = json.dumps(rest, ensure_ascii=False)
+        if redact(written) != written:
             raise UnfitError("The command holds a credential, which the job would show. Use the secret.")
         return [command, *rest], Payload(task.name, [], {}, [])
     inherited = template["spec"]["containers"][0]["volumeMounts"] if template and not task.pool else []
@@ -189,29 +191,39 @@ def _gpus(spec: Object) -> int:
     return int(spec["containers"][0]["resources"].get("limits", {}).get(_GPU, 0))
 
 
-def _pod(training: Object, task: Task, files_of: str | None) -> Object:
-    """Return the spec of a training pod, changed to run the task alone, with the task's share of the node."""
-    spec: Object = copy.deepcopy(training) | {"restartPolicy": "Never"}
-    spec.pop("subdomain", None)
-    container, offered = spec["containers"][0], _gpus(spec)
+def _resources(training: Object, task: Task) -> Object:
+    """Return what the task asks for: its GPUs, and their share of what a training pod has."""
+    offered = _gpus(training)
     usual = min(_GPUS.get(task.words[0], 0), offered)
     gpus = usual if task.gpus is None else task.gpus
-    sizes = container["resources"]["requests"] | container["resources"].get("limits", {})
-    share = gpus / offered if gpus and offered else 1
-    cpus, memory = (float(parse_quantity(sizes[key])) * share for key in ("cpu", "memory"))
+    resources = training["containers"][0]["resources"]
+    sizes = resources["requests"] | resources.get("limits", {})
+    cpus, memory_gib = float(parse_quantity(sizes["cpu"])), float(parse_quantity(sizes["memory"])) / 2**30
     if not gpus:
-        spec.pop("affinity", None)  # any node will do
-        cpus, memory = min(cpus, _CPUS), min(memory, _MEMORY_GIB * 2**30)
-    limits = {"memory": f"{task.memory_gib or max(1, int(memory / 2**30))}Gi"} | ({_GPU: str(gpus)} if gpus else {})
+        cpus, memory_gib = min(cpus, _CPUS), min(memory_gib, _MEMORY_GIB)
+    elif offered:
+        cpus, memory_gib = cpus * gpus / offered, memory_gib * gpus / offered
+    limits = {"memory": f"{task.memory_gib or max(1, int(memory_gib))}Gi"}
+    if gpus:
+        limits[_GPU] = str(gpus)
+    return {"requests": {"cpu": str(task.cpus or max(1, int(cpus)))} | limits, "limits": limits}
+
+
+def _pod(training: Object, task: Task, files_of: str | None) -> Object:
+    """Return the spec of a training pod, changed to run the task alone."""
+    spec: Object = copy.deepcopy(training) | {"restartPolicy": "Never"}
+    spec.pop("subdomain", None)
+    container = spec["containers"][0]
     container.pop("ports", None)
     container |= {
         "name": "trainer",
         "image": task.image or container["image"],
         "args": [pod.literal(word) for word in task.words],
-        "resources": {"requests": {"cpu": str(task.cpus or max(1, int(cpus)))} | limits, "limits": limits},
+        "resources": _resources(training, task),
     }
-    own = {"TRAINER_IMAGE": container["image"], "TRAINER_GPUS": str(gpus)}
-    own |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    own = {"TRAINER_IMAGE": container["image"], "TRAINER_GPUS": str(_gpus(spec))}
+    if not _gpus(spec):
+        own["CUDA_VISIBLE_DEVICES"] = ""
     dropped = (*own, "NCCL_NET", *render.TOPOLOGY_VARIABLES)
     container["env"] = [entry for entry in container["env"] if entry["name"] not in dropped]
     container["env"] += [{"name": name, "value": value} for name, value in own.items()]
@@ -226,11 +238,16 @@ def _pod(training: Object, task: Task, files_of: str | None) -> Object:
     return spec
 
 
-def _follow_the_volume(cluster: Cluster, owner: Object, spec: Object, claim_name: str | None) -> None:
-    """Place the pod beside the running one, if only one node at a time can mount their claim."""
-    claim = cluster.get("PersistentVolumeClaim", claim_name) if claim_name else None
-    nodes = [it["spec"]["nodeName"] for it in manage.pods_of(cluster, owner) if it["status"]["phase"] == "Running"]
-    if nodes and claim and "ReadWriteMany" not in claim["spec"]["accessModes"]:
+def _place(cluster: Cluster, base: Base, spec: Object) -> None:
+    """Change where the pod may run, which its template has from the training job's pool."""
+    claim = cluster.get("PersistentVolumeClaim", base.claim_name) if base.claim_name else None
+    pods = manage.pods_of(cluster, base.owner) if base.owner else []
+    nodes = [it["spec"]["nodeName"] for it in pods if it["status"]["phase"] == "Running"]
+    if nodes and claim and "ReadWriteMany" not in claim["spec"]["accessModes"]:  # only that node can mount it
         term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": nodes[:1]}]}
-        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-        spec["affinity"] = {"nodeAffinity": required}
+        spec["affinity"] = {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": [term]}}}
+    elif not _gpus(spec):  # any node will do
+        terms = spec.pop("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {}).get("nodeSelectorTerms")
+        if terms and base.claim_name and not (claim and claim["spec"].get("volumeName")):
+            # A disk is made in the zone of the first pod that mounts it, and the job's GPUs must be in that zone.
+            spec["affinity"] = {"nodeAffinity": {_PREFERRED: [{"weight": 100, "preference": term} for term in terms]}}
