@@ -13,6 +13,7 @@ from tests.cluster.live.control_plane import TOOLS, daemon, eventually
 from tests.cluster.live.node import IMAGE, NAME
 from tests.support.processes import ROOT
 
+PACING = f"plugins={Path(__file__).with_name('pacing.py')}"
 POD_SECONDS = 900  # for anything that a pod does, on a busy machine
 
 
@@ -159,6 +160,10 @@ class NodeNamespace(Namespace, ExitStack):
             for pod in self.pods(""):
                 print(self.kubectl("logs", pod["metadata"]["name"], check=False).stdout)
             raise
+
+    def until_held(self, claim, step):
+        """Wait until the plug-in of pacing.py holds the run."""
+        self.until((self.folder / claim / f"held-at-{step}").exists)
 
     def until_state(self, job, state):
         self.until(lambda: self.status(job)["state"] == state)

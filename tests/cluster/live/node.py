@@ -86,13 +86,14 @@ class NodeCluster(ControlPlane):
     def _open_namespaces(self):
         namespaces = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
         line = [*namespaces, Path(__file__).with_name("node.sh"), self.folder, ADDRESS]
-        holder = subprocess.Popen(line, env={"PATH": PATH}, stderr=subprocess.PIPE, text=True)
+        holder = subprocess.Popen(line, env={"PATH": PATH}, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         self.callback(holder.communicate)
         self.callback(holder.kill)  # and with it every process of the node
         eventually(lambda: (self.folder / "ready").exists() or holder.poll() is not None)
         if holder.returncode is not None:
             pytest.skip(f"a Kubernetes node cannot start here: {holder.stderr.read()}")
         (first,) = psutil.Process(holder.pid).children()
+        self.pid = first.pid
         self.enter = ["nsenter", f"--target={first.pid}", "--net", "--mount", "--pid", f"--wdns={self.folder}"]
         self.enter += ["env", f"PATH={PATH}"]
         relay = self.enter_context(_Relay(self.port, first.pid))

@@ -29,5 +29,4 @@ ip address add "$address/24" dev pods
 ip link set pods address 02:00:00:00:00:01 up # or it would change with the pods that come and go
 
 touch "$folder/ready"
-sleep infinity &
-wait # which also reaps orphans
+cat || true # until the tests end, however they do. Meanwhile this shell reaps orphans
