@@ -10,6 +10,7 @@ from trainer.batching.forest import lay_out
 from trainer.batching.partition import Partitioning, partition
 from trainer.data import store
 from trainer.data.examples import Example, Group, Medium, Tokens, join
+from trainer.data.fingerprints import Fingerprint
 
 TEXT = Tokens(np.array([5, 6, 9, 9, 9, 7, 8]), np.arange(7) > 4)
 CAT, DOG = (replace(TEXT, media=(Medium(2, 3, digest),)) for digest in (2**64 - 1, 12345))
@@ -52,7 +53,7 @@ def test_the_hash_of_text_is_the_one_that_stored_runs_have():
 def test_a_store_gives_back_labels_and_media(tmp_path):
     examples = [Example.of(TEXT, CAT), Example.of(replace(DOG, desirable=False))]
     with store.Writer(tmp_path) as writer:
-        writer.append(store.pack((0, 1, example) for example in examples))
+        writer.append(store.pack([store.PreparedRow(0, 1, Fingerprint(1, 2), [one]) for one in examples]))
     stored = store.Store(tmp_path, ["rows.jsonl"])
 
     found = [(sequence.media, sequence.desirable) for index in range(2) for sequence in stored[index]]

@@ -161,3 +161,26 @@ def test_real_agent_conversations_lose_nothing(smol, shared):
     loaded = load(*settings, "data.max_length=5500", SPLIT, model=smol)
     assert loaded.summary.split_rows and loaded.summary.longest <= 5500 and loaded.summary.warning is None
     assert [targets(example) for example in loaded.examples] == [targets(example) for example in whole.examples]
+
+
+def test_by_default_a_long_row_is_split_and_loses_no_target():
+    write_jsonl("a.jsonl", [{"prompt": "Count.", "completion": "one two three " * 30}, {"text": "four five " * 50}])
+    whole, loaded = load("a.jsonl"), load("a.jsonl", "data.max_length=40")
+
+    assert (loaded.summary.split_rows, loaded.summary.truncated, loaded.summary.longest) == (2, 0, 40)
+    assert "".join(loaded.trained) == "".join(whole.trained)
+
+
+@pytest.mark.parametrize(
+    "objective", [["objective.type=dpo"], ["objective.type=kto"], ["objective.type=grpo", "objective.rewards=length"]]
+)
+def test_by_default_what_cannot_be_split_is_a_bad_row_unless_its_prompt_may_be_cut(objective):
+    write_jsonl("a.jsonl", [{"prompt": "one two three " * 30, "chosen": "a", "rejected": "b"}])
+
+    def loaded(*settings):
+        return load("a.jsonl", "data.max_length=40", *objective, *settings)
+
+    assert "exceed data.max_length; raise that, or set data.overlong=drop" in loaded().objection
+    assert "exceed data.max_length" in loaded("data.max_prompt_length=60").objection
+    for setting in ("data.overlong=truncate", "data.max_prompt_length=20"):
+        assert (loaded(setting).objection, loaded(setting).summary.truncated) == (None, 1)

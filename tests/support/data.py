@@ -89,7 +89,8 @@ def load(train, *overrides, model="llama", pins=None):
     """What `trainer prepare` makes of `train`, which is any value of `data.train`."""
     recipe = load_recipe("quickstart", [f"data.train={json.dumps(train, default=str)}", *overrides])
     tokenizer = tokenizer_of(model)
-    renderer = Renderer(tokenizer, choose(recipe.data.chat_template, tokenizer), recipe.data, len(tokenizer))
+    templates = choose(recipe.data.chat_template, tokenizer)
+    renderer = Renderer(tokenizer, templates, recipe.data, len(tokenizer), recipe.objective.kind.name)
     found, held_out = find_sources(recipe, pins or {})
     corpus = open_corpus(
         recipe,

@@ -92,7 +92,7 @@ def cases_of(
                 reply, is_rest = sequence.ids[start:end].tolist(), goes_on
                 stop = next((at for at, token in enumerate(reply) if token in stops), None)
                 is_cut = stop is None and end == renderer.data.max_length
-                goes_on = is_cut and renderer.data.overlong == "split"  # in the next window
+                goes_on = is_cut and renderer.data.splits  # in the next window
                 turn, truncated = turn + (not is_rest), truncated + (is_cut and not is_rest)
                 if is_cut or is_rest:
                     continue

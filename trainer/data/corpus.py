@@ -1,7 +1,7 @@
 """A recipe's training and held-out examples: which prepared rows they are, and how often each occurs in an epoch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,11 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from trainer.data import sources
+from trainer.data import holdout, sources
 from trainer.data.chat.render import Renderer
 from trainer.data.examples import Example, Group, StepItem, Tokens, join
 from trainer.data.prepare import Input, prepare
+from trainer.data.selection import some
 from trainer.data.store import Store
 from trainer.errors import UnfitError
 from trainer.recipe.objectives import Sampling
@@ -20,6 +21,7 @@ from trainer.recipe.schema import Data, Recipe
 from trainer.storage.files import file_digest
 
 _MOST_REPEATS = 10**8
+_LINES_LISTED = 20
 _ANY_VOCABULARY = 256  # ids below this exist in every model
 
 
@@ -35,6 +37,7 @@ class Prepared(BaseModel):
     folder: Path
     files: list[PreparedFile]
     commits: dict[str, str]
+    trained_before: list[int] = []  # fingerprints of held-out rows that an earlier run has trained on
 
     def open(self) -> Store:
         return Store(self.folder, [file.name for file in self.files])
@@ -63,6 +66,17 @@ class Split:
     def source(self, position: int) -> str:
         return self.store.source(int(self.indexes[position]))
 
+    @property
+    def records(self) -> NDArray[np.void]:
+        return np.asarray(self.store.records[self.indexes])
+
+    def only(self, kept: NDArray[np.bool_]) -> "Split":
+        return replace(self, indexes=self.indexes[kept])
+
+    def lines(self) -> list[str]:
+        """Return the file and line of each of its rows."""
+        return list(dict.fromkeys(map(self.source, range(len(self)))))
+
     def column(self, name: str) -> NDArray[np.uint64]:
         return np.asarray(self.store.records[name][self.indexes])
 
@@ -77,14 +91,19 @@ class Corpus:
     train: Split
     held_out: Split | None
     notes: tuple[str, ...] = ()
+    overlap: Split | None = None  # the examples that were meant to be held out, and have been trained on
 
     @property
     def stores(self) -> list[Store]:
-        separate = self.held_out is not None and self.held_out.store is not self.train.store
-        return [self.train.store, *([self.held_out.store] if self.held_out is not None and separate else [])]
+        """The training data's, and the held-out data's where that has its own."""
+        other = self.held_out if self.held_out is not None else self.overlap
+        if other is None or other.store is self.train.store:
+            return [self.train.store]
+        return [self.train.store, other.store]
 
 
 def find_sources(recipe: Recipe, pins: Mapping[str, str]) -> tuple[list[sources.Found], list[sources.Found]]:
+    """Find the files of the training data, and of the held-out data where it has its own."""
     data = recipe.data
     train = [sources.find(source, "data.train", pins) for source in data.train_sources()]
     if empty := [found.source for found in train if not found.files]:
@@ -93,7 +112,27 @@ def find_sources(recipe: Recipe, pins: Mapping[str, str]) -> tuple[list[sources.
     held_out = [sources.find(source, key, pins) for source in data.eval_sources()]
     if data.eval is not None and (empty := [found.source for found in held_out if not found.files]):
         raise UnfitError(f"data.eval: {empty[0].path} has no test or validation split. Set data.eval_split.")
+    if data.holdout == "auto":
+        train, held_out = _with_files_apart(data, train, held_out)
     return train, [found for found in held_out if found.files]
+
+
+def _with_files_apart(
+    data: Data, train: list[sources.Found], held_out: list[sources.Found]
+) -> tuple[list[sources.Found], list[sources.Found]]:
+    """Take test files out of the training data. They are the held-out data, unless the recipe names other."""
+    is_slice = "[" in (data.eval_split or "")
+    named = {file.path.resolve() for found in held_out for file in found.files if data.eval and not is_slice}
+    parts = [holdout.set_files_aside(found, named) for found in train]
+    if data.eval is not None:
+        pass
+    elif is_slice:
+        held_out = [holdout.set_files_aside(found, ())[0] for found in held_out]
+    elif data.eval_split == "auto":
+        held_out = [found if found.files else aside for found, (_, aside) in zip(held_out, parts, strict=True)]
+    elif not (data.eval_split or data.eval_fraction or data.eval_rows):
+        held_out = [aside for _, aside in parts]
+    return [kept for kept, _ in parts], held_out
 
 
 def prepare_found(found: list[sources.Found], renderer: Renderer, pairs: bool, max_rows: int | None) -> Prepared:
@@ -112,7 +151,7 @@ def prepare_found(found: list[sources.Found], renderer: Renderer, pairs: bool, m
     )
 
 
-def _wanted(store: Store, data: Data) -> tuple[NDArray[np.int64], list[str]]:
+def _filtered(store: Store, data: Data) -> tuple[NDArray[np.int64], list[str]]:
     """Return the examples that `data.min_length` and `data.deduplicate` leave, with a note on what each took."""
     indexes, notes = np.arange(len(store)), []
     if data.min_length and len(store):
@@ -128,20 +167,38 @@ def _wanted(store: Store, data: Data) -> tuple[NDArray[np.int64], list[str]]:
 
 
 def open_corpus(recipe: Recipe, train: Prepared, held_out: Prepared | None) -> Corpus:
-    """Depends on the data and the seed alone, so every rank holds out the same rows."""
-    store, sampling = train.open(), recipe.objective.sampling
-    data, row_of = recipe.data, np.cumsum(~store.records["continues"]) - 1
-    indexes, notes = _wanted(store, data)
+    """Split and weigh the prepared examples. That depends on the data and the seed alone, so every rank agrees."""
+    store, sampling, data = train.open(), recipe.objective.sampling, recipe.data
+    indexes, notes = _filtered(store, data)
     held = None
     if held_out is not None:
         held_store = held_out.open()
         held = Split(held_store, np.arange(len(held_store)), sampling)
-    elif (data.eval_fraction or data.eval_rows) and (rows := len(present := np.unique(row_of[indexes]))) > 1:
-        count = min(rows - 1, data.eval_rows or max(1, round(rows * data.eval_fraction)))
-        chosen = np.random.default_rng([recipe.training.seed, 1]).permutation(rows)[:count]
-        is_held = np.isin(row_of[indexes], present[chosen])  # a row's windows overlap, so go together
-        held, indexes = Split(store, indexes[is_held], sampling), indexes[~is_held]
+    elif (data.eval_fraction or data.eval_rows) and len(indexes):
+        is_held = holdout.random_share(store, indexes, data, recipe.training.seed)
+        if is_held.any():
+            held, indexes = Split(store, indexes[is_held], sampling), indexes[~is_held]
+        else:
+            notes.append("no row can be held out, since the data has only one distinct row")
+    training = Split(store, _weighted(recipe, train, store, indexes, notes), sampling)
+    if held is None or data.holdout != "auto":
+        return Corpus(training, held, tuple(notes))
 
+    is_trained = holdout.was_trained(held.records, store.records[np.unique(training.indexes)], train.trained_before)
+    if not is_trained.any():
+        return Corpus(training, held, tuple(notes))
+    overlap = held.only(is_trained)
+    notes.append(f"held-out rows that are trained on, and so left out: {some(overlap.lines(), _LINES_LISTED)}")
+    if is_trained.all():
+        notes.append("no held-out row remains, so the run is not evaluated")
+        return Corpus(training, None, tuple(notes), overlap)
+    return Corpus(training, held.only(~is_trained), tuple(notes), overlap)
+
+
+def _weighted(
+    recipe: Recipe, train: Prepared, store: Store, indexes: NDArray[np.int64], notes: list[str]
+) -> NDArray[np.int64]:
+    """Return the examples of one epoch, each as often as its source's weight says, and add to `notes`."""
     source_of = np.array([file.source for file in train.files])[store.records["file"][indexes]]
     parts, sizes = [], []
     for number, source in enumerate(recipe.data.train_sources()):
@@ -162,4 +219,4 @@ def open_corpus(recipe: Recipe, train: Prepared, held_out: Prepared | None) -> C
     if len(sizes) > 1:
         notes.append("examples by source: " + ", ".join(f"{name} {count:,}" for name, count, _ in sizes))
         notes += [f"{name} gives no example to train on" for name, _, prepared in sizes if not prepared]
-    return Corpus(Split(store, np.concatenate(parts), sampling), held, tuple(notes))
+    return np.concatenate(parts)

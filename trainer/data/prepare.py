@@ -23,7 +23,7 @@ from filelock import FileLock, Timeout
 from trainer.console import Activity, say
 from trainer.data import store, transform
 from trainer.data.chat.render import Renderer, Tally
-from trainer.data.examples import Example
+from trainer.data.fingerprints import fingerprint
 from trainer.data.formats.normalize import normalize
 from trainer.data.formats.row import Shaping
 from trainer.data.prompt_rows import prompt_example
@@ -171,7 +171,7 @@ def _rows(
             note(first + index, text)
 
         if count == max_rows:
-            whole = own[0].name + " with the other files of its source" * (len(own) > 1)
+            whole = f"{own[0].name} with the other files of its source" if len(own) > 1 else own[0].name
             note(first, f"{whole} is left out, since data.max_examples ends before it; give each source its own")
         else:
             rows = source_rows(own, inputs[first].settings, text_unit, note_on_own)
@@ -208,36 +208,39 @@ def _rough_size(value: Any) -> int:
 
 def _render(chunk: _Chunk, source: Source, renderer: Renderer, pairs: bool) -> _Done:
     tally, problems, shaping = Tally(), [], Shaping.of(source)
-    examples: list[tuple[int, int, Example]] = []
-    continuing: set[int] = set()
-    rows: list[bytes] = []
-    kind = EXAMPLE_KINDS[renderer.kind]
+    rows = []
+    kind, columns = EXAMPLE_KINDS[renderer.kind], source.column_names
     for line, raw in chunk.rows:
         own = Tally()  # a refused row counts as nothing else
         notes: set[str] = set()
         try:
             if isinstance(raw, dict) and _rough_size(raw) > strict_json.MAX_ROW_CHARACTERS:
                 raise RowError(strict_json.TOO_LARGE)
-            values, made = parsed(raw), []
+            values, made, record = parsed(raw), [], b""
             layout, content, unused = normalize(
-                values, source.column_names, pairs, notes.add, shaping, kind.needs_answer, kind.has_label
+                values, columns, pairs, notes.add, shaping, kind.needs_answer, kind.has_label
             )
             if kind.needs_answer:
                 made = renderer.examples(content, own)
             elif prompt := prompt_example(values, layout, content, renderer, own):
-                made = [prompt[0]]
-                rows.append(prompt[1])
-            continuing.update(range(len(examples) + 1, len(examples) + len(made)))
-            examples += [(chunk.file, line, example) for example in made]
+                made, record = [prompt[0]], prompt[1]
+            rows.append(store.PreparedRow(chunk.file, line, fingerprint(content), made, record))
             own.layouts[layout] += 1
-            own.notes.update(note.encode(errors="replace").decode() for note in notes)
-            own.unused.update(name[:40].encode(errors="replace").decode() for name in unused)
+            for note in notes:
+                own.notes[_storable(note)] += 1
+            for name in unused:
+                own.unused.add(_storable(name[:40]))
             tally.add(own)
         except RowError as error:
             tally.counts["bad"] += 1
-            problems.append((chunk.file, line, str(error).encode(errors="replace").decode()[:600]))
+            problems.append((chunk.file, line, _storable(str(error))[:600]))
         tally.counts["rows"] += 1
-    return _Done(store.pack(examples, continuing, rows), tally, problems[:PROBLEMS_LISTED])
+    return _Done(store.pack(rows), tally, problems[:PROBLEMS_LISTED])
+
+
+def _storable(text: str) -> str:
+    """Replace halves of surrogate pairs, which JSON in a row can spell and UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()
 
 
 def _cores() -> int:

@@ -13,7 +13,11 @@ from trainer.storage.text import COMPRESSIONS
 ENDINGS = f"{', '.join(FORMATS)} (text also with {', '.join(COMPRESSIONS)})"
 _ABOUT_DATA = r"(meta|metadata|stats|statistics|manifest|config|schema|index|info|infos)\.json"
 _BESIDE_LOGS = re.compile(r"(^|/)(tool-results/.+|agent-[\w-]+\.meta\.json|sessions-index\.json|base_state\.json)$")
-_NAMED_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
+_SPLIT_WORDS = {  # as in `datasets`
+    "train": {"train", "training"},
+    "test": {"test", "testing", "eval", "evaluation"},
+    "validation": {"validation", "valid", "val", "dev"},
+}
 
 
 def select(names: list[str], source: Source, key: str) -> tuple[list[str], str]:
@@ -21,7 +25,7 @@ def select(names: list[str], source: Source, key: str) -> tuple[list[str], str]:
     taken = data_among(names) if source.files is None else _matching(names, source, key)
     if not taken:
         raise UnfitError(f"{key}: {source.path} holds no file ending in {ENDINGS}.")
-    return taken, account(names, taken, source, key)
+    return taken, account(names, taken, source)
 
 
 def data_among(names: list[str]) -> list[str]:
@@ -64,20 +68,27 @@ def _matching(names: list[str], source: Source, key: str) -> list[str]:
     return taken
 
 
-def account(names: list[str], taken: list[str], source: Source, key: str) -> str:
+def account(names: list[str], taken: list[str], source: Source) -> str:
     """Say which of a source's files are read and which are not."""
     others = sorted(set(names) - set(taken), key=lambda name: (not format_of(name), name))
-    note = f"read in {source.path}: {some(taken)}" + (f"; not read: {some(others)}" if others else "")
-    if key == "data.train" and 0 < len(held_out := list(filter(_NAMED_HELD_OUT.search, taken))) < len(taken):
-        note += f"; trained on, though named like held-out data: {some(held_out)} (data.files picks files)"
-    return note
+    note = f"read in {source.path}: {some(taken)}"
+    return f"{note}; not read: {some(others)}" if others else note
+
+
+def held_out_split(name: str) -> str | None:
+    """Return "test" or "validation" where a word of a file's name, or a folder's first, says so, and none "train"."""
+    *folders, file = name.lower().split("/")
+    words = {*re.findall(r"[^\W\d_]+", file), *(re.split(r"[\W\d_]", folder)[0] for folder in folders)}
+    split = next((split for split, own in _SPLIT_WORDS.items() if own & words), None)
+    return None if split == "train" else split
 
 
 def named_for(split: str, names: list[str]) -> list[str]:
     """Return the data files whose names mark them as that held-out split, such as valid.jsonl."""
-    words = {"validation": ("val", "valid", "validation", "dev"), "test": ("test", "eval")}.get(split, ())
-    return [name for name in data_among(names) if set(words) & set(_NAMED_HELD_OUT.findall(name.lower()))]
+    return [name for name in data_among(names) if held_out_split(name) == split]
 
 
-def some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+def some(names: list[str], count: int = 5) -> str:
+    """List the first few names, and count the others."""
+    listed = ", ".join(names[:count])
+    return f"{listed} and {len(names) - count:,} more" if len(names) > count else listed

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from trainer.storage.files import write_whole
 
 SAMPLES = Path(__file__).parent / "samples"
 SAMPLE_PREFIX = "sample:"
+_OF_A_RUN = {"manifest.json", "metrics.jsonl", "examples.json", "eval.json", "checkpoints", "final", "vllm", "wandb"}
 _HELD_OUT_SPLITS = ("test", "validation")
 
 
@@ -36,6 +37,7 @@ class Found:
     files: list[DataFile]
     commit: str | None = None
     note: str | None = None
+    is_listing: bool = False  # its files are all that a folder or a glob has, whatever they are for
 
 
 def find(source: Source, key: str, pins: Mapping[str, str]) -> Found:
@@ -65,9 +67,10 @@ def find(source: Source, key: str, pins: Mapping[str, str]) -> Found:
         return Found(source, [_readable(path, key)])
     if is_glob:
         matches = [name for name in sorted(glob.glob(str(path), recursive=True)) if not Path(name).is_dir()]  # noqa: PTH207
+        matches = [name for name in matches if not _is_of_a_run(Path(name))] or matches
         if taken := selection.without_descriptions(matches) or matches:
-            note = selection.account(matches, taken, source, key)
-            return Found(source, [_readable(Path(name), key) for name in taken], note=note)
+            note = selection.account(matches, taken, source)
+            return Found(source, [_readable(Path(name), key) for name in taken], note=note, is_listing=True)
         raise UnfitError(f'{key}: no file matches "{source.path}" (from {Path.cwd()}).')
     if hub.looks_like_id(source.path) and not format_of(source.path):
         return hub.patiently(f'{key}: the data set "{source.path}"', lambda: _hub_data_set(source, key, pins))
@@ -86,13 +89,22 @@ def _in_bucket(source: Source, key: str) -> Found:
     except UnfitError as error:
         raise UnfitError(buckets.named(str(error))) from error
     files = [DataFile(file.path, buckets.named(file.name)) for file in found.files]
-    return Found(source, files, note=found.note and buckets.named(found.note))
+    return replace(found, source=source, files=files, note=found.note and buckets.named(found.note))
 
 
 def anchored(path: str) -> str:
     """A local path made absolute, so that a stored recipe means the same from any folder."""
     local = Path(path).expanduser()
     return str(local.absolute()) if not buckets.is_url(path) and (_is_glob(path) or local.exists()) else path
+
+
+def _is_of_a_run(path: Path) -> bool:
+    """Tell whether a run wrote this file, as it does where `output.dir` lies in a folder of data."""
+    return any(
+        (own.parent / "manifest.json").is_file() and (own.parent / "recipe.yaml").is_file()
+        for own in (path, *path.parents)
+        if own.name in _OF_A_RUN
+    )
 
 
 def _is_glob(path: str) -> bool:
@@ -154,7 +166,7 @@ def _folder(source: Source, folder: Path, key: str) -> Found:
     """Find the shards of a `save_to_disk` folder, or else the data files under it."""
     # Unlike rglob, this follows links to folders, and leaves hidden files out.
     entries = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)))  # noqa: PTH207
-    names = [str(entry) for entry in entries if not (folder / entry).is_dir()]
+    names = [str(entry) for entry in entries if not (folder / entry).is_dir() and not _is_of_a_run(folder / entry)]
     try:
         if _picks_files(source, key):
             pass
@@ -175,7 +187,7 @@ def _folder(source: Source, folder: Path, key: str) -> Found:
         raise UnfitError(f"{key}: {folder} is not a whole save_to_disk folder ({error!r}). Save it again.") from error
 
     taken, note = selection.select(names, source, key)
-    return Found(source, [_readable(folder / name, key) for name in taken], note=note)
+    return Found(source, [_readable(folder / name, key) for name in taken], note=note, is_listing=True)
 
 
 def _hub_data_set(source: Source, key: str, pins: Mapping[str, str]) -> Found:
@@ -213,7 +225,7 @@ def _hub_data_set(source: Source, key: str, pins: Mapping[str, str]) -> Found:
         if listing is None:
             raise ConnectionError(source.path) from hub.why_unanswered(source.path)
         snapshot_download(source.path, repo_type="dataset", revision=commit, allow_patterns=[*map(glob.escape, names)])
-    note = selection.account([name for name in every if name != "README.md"], names, source, key)
+    note = selection.account([name for name in every if name != "README.md"], names, source)
     return Found(source, [DataFile(snapshot / name, f"{source.path}/{name}") for name in names], commit, note)
 
 
@@ -238,7 +250,7 @@ def _files_of_split(source: Source, key: str, splits: dict[str, list[str]], ever
     # Once `datasets` has found a folder like train_chunks/, it no longer looks for a file like valid.jsonl.
     if (name := _split_name(source)) not in splits and (beside := selection.named_for(name, every)):
         splits = splits | {name: beside}
-    split = _pick_split(source, list(splits), key, ", or pick files with data.files" * (key == "data.train"))
+    split = _pick_split(source, list(splits), key, ", or pick files with data.files" if key == "data.train" else "")
     if split is None:
         return []
     names = selection.without_descriptions(splits[split])

@@ -1,12 +1,12 @@
 """Prepared examples on disk: flat arrays that are appended to once, and memory-mapped after."""
 
 import json
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from trainer.data.examples import Example, Medium, Tokens
+from trainer.data.fingerprints import Fingerprint
 from trainer.storage import files
 
 _TRAINED = np.uint32(1 << 31)  # a token and its flag share four bytes
@@ -30,6 +31,7 @@ _TYPES: dict[str, np.dtype[Any]] = {
         [
             *[("file", "<u4"), ("line", "<u8"), ("sequences", "<u4"), ("tokens", "<u8"), ("targets", "<u8")],
             *[("hash", "<u8"), ("continues", "?")],  # a later window of the row before it
+            *[("content", "<u8"), ("prompt", "<u8")],  # its row's fingerprint
         ]
     ),
 }
@@ -70,31 +72,35 @@ def hash_of(example: Example, row: bytes = b"") -> int:
     return digest.intdigest()
 
 
-def pack(
-    examples: Iterable[tuple[int, int, Example]], continuing: Container[int] = (), rows: Sequence[bytes] = ()
-) -> dict[str, bytes]:
-    """Make the bytes to append to each array, for examples given with their file and line.
+class PreparedRow(NamedTuple):
+    file: int
+    line: int
+    fingerprint: Fingerprint
+    examples: list[Example]
+    record: bytes = b""  # JSON, where its example is a prompt
 
-    `continuing` indexes those that come from the same row as the one before. `rows` has each prompt's record.
-    """
+
+def pack(rows: Sequence[PreparedRow]) -> dict[str, bytes]:
+    """Make the bytes to append to each array."""
     sequences: list[Tokens] = []
     records = []
-    for index, (file, line, example) in enumerate(examples):
-        sequences += example
-        tokens, targets = sum(map(len, example)), sum(sequence.targets for sequence in example)
-        digest = hash_of(example, rows[index] if rows else b"")
-        records.append((file, line, len(example), tokens, targets, digest, index in continuing))
+    for row in rows:
+        for index, example in enumerate(row.examples):
+            sequences += example
+            tokens, targets = sum(map(len, example)), sum(sequence.targets for sequence in example)
+            sizes = len(example), tokens, targets
+            records.append((row.file, row.line, *sizes, hash_of(example, row.record), index > 0, *row.fingerprint))
     arrays: dict[str, list[Any]] = {
         "lengths": [len(sequence) for sequence in sequences],
         "desirable": [sequence.desirable for sequence in sequences],
         "media": [astuple(medium) for sequence in sequences for medium in sequence.media],
         "media_counts": [len(sequence.media) for sequence in sequences],
-        "row_lengths": [len(row) for row in rows],
+        "row_lengths": [len(row.record) for row in rows if row.record],
         "examples": records,
     }
     return {
         "tokens": b"".join(_packed(sequence).tobytes() for sequence in sequences),
-        "rows": b"".join(rows),
+        "rows": b"".join(row.record for row in rows),
         **{name: np.array(values, dtype=_TYPES[name]).tobytes() for name, values in arrays.items()},
     }
 
@@ -158,7 +164,7 @@ class Store:
 
     @cached_property
     def records(self) -> NDArray[Any]:
-        """For each example: file, line, sequences, tokens, targets, hash and continues."""
+        """For each example: file, line, sequences, tokens, targets, hash, continues, content and prompt."""
         return self._array("examples")
 
     @cached_property

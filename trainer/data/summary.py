@@ -68,6 +68,9 @@ def summarize(corpus: Corpus, notes: list[str]) -> Summary:
         notes.append(f"columns that {what}: {', '.join(unused)}")
     if counts["good_answers"] or counts["bad_answers"]:
         notes.append(f"labels: {counts['good_answers']:,} good and {counts['bad_answers']:,} bad")
+    overlap = len(corpus.overlap) if corpus.overlap is not None else 0
+    if held_out is not None:  # which has some only with data.holdout=as_given
+        overlap += int(np.isin(held_out.column("hash"), hashes).sum())
     lost = counts["truncated_targets"] + counts["dropped_targets"]
     lost_share = lost / max(1, lost + int(train.store.records["targets"].sum()))
     return Summary(
@@ -100,7 +103,7 @@ def summarize(corpus: Corpus, notes: list[str]) -> Summary:
         eval_bad_rows=held["bad"],
         eval_skipped=_skipped(held),
         eval_truncated=held["truncated"],
-        eval_overlap=int(np.isin(held_out.column("hash"), hashes).sum()) if held_out is not None else 0,
+        eval_overlap=overlap,
         nothing_left=_nothing_left(corpus),
         notes=list(dict.fromkeys(notes)),
         problems=[problem for store in corpus.stores for problem in store.problems][:PROBLEMS_LISTED],
@@ -140,7 +143,9 @@ def headline(summary: Summary) -> list[str]:
     s = summary
     several = len(s.layouts) > 1
     layouts = ", ".join(f"{name} ({_counted(rows, 'rows')})" if several else name for name, rows in s.layouts.items())
-    held_out = f"{s.eval_examples:,} held out" if s.eval_examples else "none held out (see data.eval_fraction)"
+    held_out = f"{s.eval_examples:,} held out"
+    if not s.eval_examples:
+        held_out = "none held out" if s.eval_overlap else "none held out (see data.eval_fraction)"
     too_long = s.truncated or s.overlong_dropped or s.split_rows
     findings = [
         (s.bad_rows, "rows are bad and left out"),

@@ -9,7 +9,7 @@ import numpy as np
 from trainer.data import sources
 from trainer.data.chat.render import Renderer
 from trainer.data.chat.template import choose
-from trainer.data.corpus import Prepared, Split, open_corpus, prepare_found
+from trainer.data.corpus import Prepared, Split, find_sources, open_corpus, prepare_found
 from trainer.data.summary import listed
 from trainer.errors import UnfitError
 from trainer.inference.result import Result
@@ -43,7 +43,11 @@ def data_with_file(result: Result, path: str) -> Data:
     )
     # These described the run's own data set.
     stale = dict.fromkeys({"config", "revision", "eval_split", "files"} & kept)
-    return data.model_copy(update=stale | {"eval": Source(path=path, **shaping)})
+    encoding = data.encoding
+    if not any(layer.place(("data", "encoding")) for layer in result.overrides):  # the run's is for its own files
+        known = [source for source in own.eval_sources() + own.train_sources() if source.path == sources.anchored(path)]
+        encoding = (known[0].encoding if known else None) or "utf-8"
+    return data.model_copy(update=stale | {"eval": Source(path=path, encoding=encoding, **shaping)})
 
 
 def replies_only(split: Split, found: list[sources.Found], renderer: Renderer, max_rows: int | None) -> Split:
@@ -60,11 +64,15 @@ def find_held_out(result: Result, path: str | None) -> HeldOut:
     """Find the run's own held-out data, or else the file, folder or Hub id in `path`."""
     recipe, data = result.recipe, result.recipe.data if path is None else data_with_file(result, path)
     pins = {name: commit for pin in result.manifest.data.values() for name, commit in pin.revisions.items()}
-    key = "--data" if path is not None else "data.eval" if data.eval is not None else "data.eval_split"
-    found = [item for source in data.eval_sources() if (item := sources.find(source, key, pins)).files]
+    train: list[sources.Found] = []
+    if data.eval is None:  # the held-out data is then a part of the training sources
+        train, found = find_sources(recipe, pins)
+    else:
+        key = "data.eval" if path is None else "--data"
+        found = [item for source in data.eval_sources() if (item := sources.find(source, key, pins)).files]
     is_share = not found and data.eval is None and bool(data.eval_fraction or data.eval_rows)
     if is_share:
-        found = [sources.find(source, "data.train", pins) for source in data.train_sources()]
+        found = train
     elif not found:
         raise UnfitError(
             f"{key}: {path or data.eval} has no test or validation split. Add data.eval_split=NAME."

@@ -40,6 +40,7 @@ class Result:
             ):
                 raise UnfitError(f"{layer.source}: only keys under {' and '.join(sections)} can be set here.")
         self.recipe = build([Layer(str(run / "manifest.json"), self.manifest.recipe.model_dump(mode="json")), *layers])
+        self.overrides = layers
         self.has_adapter = self.recipe.adapter.type != "none"
 
     @cached_property

@@ -247,8 +247,8 @@ class Data(Section):
     """Leaves out training examples of fewer tokens."""
     max_prompt_length: Count | None = None
     """Cuts a longer prompt from its start, keeping the first token."""
-    overlong: Literal["truncate", "split", "drop", "error"] = "truncate"
-    """What becomes of a row that is longer than `max_length`."""
+    overlong: Literal["auto", "truncate", "split", "drop", "error"] = "auto"
+    """What becomes of a row over `max_length`: `auto` splits it, or makes a bad row of one that cannot be split."""
     on_bad_row: Literal["error", "skip"] = "error"
     """`error` lists the bad rows and exits 2; `skip` leaves them out and counts them."""
     on_changed_tokens: Literal["error", "continue"] = "error"
@@ -264,6 +264,11 @@ class Data(Section):
     def template_file(self) -> Path | None:
         path = Path(self.chat_template).expanduser()
         return path if not is_jinja(self.chat_template) and path.is_file() else None
+
+    @property
+    def splits(self) -> bool:
+        """Whether a long conversation or document is trained in pieces."""
+        return self.overlong in ("auto", "split")
 
     def train_sources(self) -> list[Source]:
         return self._completed(self.train, split=self.split, files=self.files)

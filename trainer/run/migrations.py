@@ -24,6 +24,13 @@ EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 _MOVED_CODE = {"trainer.generation.noise:noise": "trainer.rewards.noise:noise"}
+# Columns that 0.1 could list as not used, and that now leave a row out or make it a bad one.
+_READ_SINCE_0_1 = re.compile(
+    r"(is[_ -]?)?(good|correct|valid|accepted|approved|pass|passed|success|successful|resolved|solved|verified|helpful"
+    r"|bad|wrong|incorrect|invalid|undesirable|failed)|thumbs_down|labels?|label_(text|name)|class|sentiment|intent"
+    r"|target|summary|translation|.*(image|img|pic|photo|screenshot|video|audio).*",
+    re.IGNORECASE,
+)
 _DATE_FORMATS = ("%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%B %d, %Y")
 _CACHE_DAYS = 366  # a run may have taken its tokens from a cache that is this much older
 
@@ -33,6 +40,7 @@ def migrate_manifest(stored: dict[str, Any], run: Path) -> None:
     recipe = stored["recipe"]
     if "encoding" not in recipe["data"]:
         recipe["data"]["encoding"] = _detected_encodings(stored) or "utf-8"
+        recipe["data"]["ignore"] = [*recipe["data"].get("ignore", []), *_columns_passed_over(stored)]
     for name, value in EARLIER_DEFAULTS.get(stored["versions"]["recipe-trainer"], {}).items():
         section, key = name.split(".")
         recipe.setdefault(section, {}).setdefault(key, value)
@@ -61,10 +69,20 @@ def with_earlier_defaults(recipe: Recipe, stored: Recipe, release: str) -> Recip
         if getattr(asked, key) == default != began_with:
             say(f"The run keeps {name}={began_with}, with which it began.")
             recipe = recipe.changed(section, **{key: began_with})
+    if release in EARLIER_DEFAULTS:
+        passed_over = [name for name in stored.data.ignore if _READ_SINCE_0_1.fullmatch(name)]
+        recipe = recipe.changed("data", ignore=list(dict.fromkeys([*recipe.data.ignore, *passed_over])))
     if recipe.objective.scored_by:
         rewards = renamed(recipe.objective.scored_by, lambda name: _MOVED_CODE.get(name, name))
         recipe = recipe.changed("objective", rewards=rewards)
     return recipe
+
+
+def _columns_passed_over(stored: dict[str, Any]) -> list[str]:
+    """List the columns that a run of 0.1 trained without, and that would now change its rows."""
+    notes = stored["data_summary"].get("notes", [])
+    lists = [note.partition(": ")[2] for note in notes if note.startswith("columns that are ")]
+    return [name for listed in lists for name in listed.split(", ") if _READ_SINCE_0_1.fullmatch(name)]
 
 
 def _detected_encodings(stored: dict[str, Any]) -> dict[str, str]:

@@ -34,9 +34,10 @@ def smoke_recipe(name: str, overrides: Sequence[str]) -> Recipe:
         **dict.fromkeys(["eval_split", "files", "system", "prompt_format", "response_format"]),
         **dict.fromkeys(["min_length", "other_columns", "message_keys", "roles", "prompt_fallbacks", "transform"]),
     }
+    overlong = "truncate" if real.data.overlong == "auto" else real.data.overlong  # a few short steps are enough
     best = "eval_reward" if real.objective.scored_by else "eval_loss"
     values: dict[str, dict[str, object]] = {
-        "data": data | {"max_length": 1024},
+        "data": data | {"max_length": 1024, "overlong": overlong},
         # The real adapter does not fit a miniature, and the metrics may need columns that the bundled data lacks.
         "adapter": {"start_from": None},
         "evaluation": {"metrics": [], "best": real.evaluation.best and best, "higher_is_better": None},

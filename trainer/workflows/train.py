@@ -36,6 +36,7 @@ from trainer.workflows.preflight.check import preflight, require_fit_data, with_
 from trainer.workflows.preflight.inputs import require_inputs_outside
 from trainer.workflows.preflight.start_from import keep_start
 from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
+from trainer.workflows.preflight.trained_rows import record_trained_rows
 from trainer.workflows.preflight.vllm_server import require_server
 from trainer.workflows.record import manifest_of, pins_of
 from trainer.workflows.replay import require_replayable
@@ -193,6 +194,7 @@ def _record_start(job: Job, asked: Manifest) -> None:
     )
     directory.begin(run, asked, start)
     keep_start(job.start, run)
+    record_trained_rows(job, run)
     names = partial(sequence_names, recipe.objective.kind)
     write_examples(run, job.corpus().train, job.source.tokenizer(), recipe.trains_on_pairs, names)
 

@@ -40,10 +40,10 @@ def uses_tools(messages: list[Message], tools: list[Tool]) -> bool:
 
 def text_of(message: Message) -> str:
     """Join all that a message says."""
-    calls = [call["function"] for call in message.get("tool_calls", ())]
-    return (
-        message.get("reasoning_content", "") + message["content"] + json.dumps(calls, ensure_ascii=False) * bool(calls)
-    )
+    text: str = message.get("reasoning_content", "") + message["content"]
+    if message.get("tool_calls"):
+        text += json.dumps([call["function"] for call in message["tool_calls"]], ensure_ascii=False)
+    return text
 
 
 class Dialogues:
@@ -67,7 +67,8 @@ class Dialogues:
     ) -> Dialogue:
         """Make a conversation ready. The mode is that of `row`, where the row holds more messages, as a pair does."""
         messages, tools, row = conversation.messages, conversation.tools, row or conversation.messages
-        has_tools, arguments = uses_tools(row, tools), json.dumps(conversation.template_arguments, default=str)
+        has_tools, given = uses_tools(row, tools), conversation.template_arguments
+        arguments = json.dumps(given, default=str) if given else "{}"
         turns = self._turns(has_tools, arguments, any(map(has_thoughts, row)))
         template = turns.template
         if marker := turns.foreign_marker:
@@ -83,7 +84,7 @@ class Dialogues:
         parallel = any(len(message.get("tool_calls", ())) > 1 for message in messages)
         if parallel and not template.keeps(shape_of_roles("user", "calls", "tool", "tool"), tools=1):
             messages = list(_one_call_a_turn(messages, note))
-        written = "\n".join([*map(text_of, messages), json.dumps(tools, ensure_ascii=False)])
+        written = "\n".join([*map(text_of, messages), json.dumps(tools, ensure_ascii=False) if tools else ""])
         return Dialogue(turns, messages, tools, self._control.search(written) is not None, trains_all)
 
     @cached_property

@@ -31,7 +31,7 @@ class Encoder:
 
     def _encode(self, text: str, special_tokens: bool) -> Any:
         if not text.isascii() and _SURROGATE.search(text):
-            raise RowError("the row holds bytes that are not UTF-8, or half of a surrogate pair; save it as UTF-8")
+            raise RowError("the row holds half of a surrogate pair, as an emoji that is cut in two leaves; remove it")
         return self._backend.encode(text, add_special_tokens=special_tokens)
 
     def count(self, text: str) -> int:
@@ -84,6 +84,8 @@ class Encoder:
         Their start stays, and in a pair the text on both sides of the prompt's end. The "tokens" and "targets" of the
         rest are estimated from what stays, and added to `unread`.
         """
+        if len(passages) == 1 and len(passages[0].text) <= _ALWAYS_READ:
+            return passages
         reach = 8 * (limit + _MARGIN)
         middle = min(passage.spans[0][0] for passage in passages) if pair else 0
         while max(len(passage.text) for passage in passages) > max(_ALWAYS_READ, 4 * reach):

@@ -32,6 +32,7 @@ from trainer.recipe.schema import Data
 # After so many passages in a row that are cut before their first target, many remaining replies count as lost.
 _FRUITLESS_PASSAGES, _REPLIES_WORTH_SKIPPING = 4, 64
 _UNUSED_LISTED = 20
+_CUT_OR_DROP = "raise that, or set data.overlong=drop to leave such rows out, or data.overlong=truncate to cut them"
 _BESIDE_CONTENT = {"tool_calls", "reasoning_content"}
 
 
@@ -47,9 +48,9 @@ class Tally:
     longest: int = 0  # sequence, before any is cut
 
     def add(self, other: "Tally") -> None:
-        self.counts.update(other.counts)
-        self.layouts.update(other.layouts)
-        self.notes.update(other.notes)
+        for own, others in ((self.counts, other.counts), (self.layouts, other.layouts), (self.notes, other.notes)):
+            for key, count in others.items():  # which takes a fraction of `Counter.update`'s time, once for each row
+                own[key] += count
         self.stops |= other.stops
         self.longest = max(self.longest, other.longest)
         if not other.unused <= self.unused:
@@ -57,7 +58,7 @@ class Tally:
 
 
 class Renderer:
-    """`kind` names the kind of example that the objective takes."""
+    """Turns a row's content into examples, of the `kind` that the objective takes."""
 
     def __init__(
         self, tokenizer: Any, templates: Templates, data: Data, vocabulary: int, kind: str = "sequence"
@@ -159,22 +160,23 @@ class Renderer:
             if self.data.overlong == "drop":
                 tally.counts.update(overlong_dropped=1, dropped_tokens=len(tokens))
                 return None
-            if self.data.overlong != "truncate":
+            is_asked_for = self.data.overlong == "auto" and limit == self.data.max_prompt_length
+            if self.data.overlong != "truncate" and not is_asked_for:
                 key = "data.max_length" if limit == self.data.max_length else "data.max_prompt_length"
-                raise RowError(
-                    f"its prompt's {len(tokens):,} tokens exceed {key}; raise that, or set data.overlong=drop"
-                )
+                raise RowError(f"its prompt's {len(tokens):,} tokens exceed {key}; {_CUT_OR_DROP}")
             tally.counts.update(truncated=1, truncated_tokens=excess)
             tokens = tokens[np.r_[0, 1 + excess : len(tokens)]]
         return tokens, wanted, self._encoder.passage(Passage(wanted, [], set())).ids.tolist()
 
     def _require_in_vocabulary(self, sequences: list[Tokens]) -> None:
         for sequence in sequences:
-            if (outside := sequence.ids[(sequence.ids < 0) | (sequence.ids >= self.vocabulary)]).size:
-                raise RowError(f"the token id {outside[0]} is outside the model's vocabulary of {self.vocabulary:,}")
+            is_outside = sequence.ids.view(np.uint64) >= self.vocabulary  # as a negative id then is too
+            if np.count_nonzero(is_outside):
+                first = sequence.ids[is_outside][0]
+                raise RowError(f"the token id {first} is outside the model's vocabulary of {self.vocabulary:,}")
 
     def _document(self, content: Document | Segments | Tokens, tally: Tally, unread: Counter[str]) -> list[Tokens]:
-        limit, splits = self.data.max_length, self.data.overlong == "split"
+        limit, splits = self.data.max_length, self.data.splits
         if isinstance(content, Tokens):
             tokens = content
             if len(tokens) > 1 and tokens.ids[0] == tokens.ids[1] == self._encoder.bos:
@@ -216,7 +218,7 @@ class Renderer:
             before = unread["tokens"]
             tokens = self._encoder.passage(self._encoder.abridged([passage], limit, unread)[0])
             tally.longest = max(tally.longest, len(tokens) + unread["tokens"] - before)
-            if self.data.overlong == "split" and len(tokens) > limit:
+            if self.data.splits and len(tokens) > limit:
                 unread.clear()
                 sequences += self._pieces(dialogue, dialogue.trained[done:], tally)
                 tally.counts.update(split=1, pieces=len(sequences))
@@ -275,7 +277,8 @@ class Renderer:
         dialogues = made_by(self._dialogues, notes.add)
         if dialogues[0].spells_control:
             prefill.refuse_rendered_prompt(dialogues[0], self._encoder.control)
-        tally.notes.update(sorted(notes))
+        for note in sorted(notes):
+            tally.notes[note] += 1
         tally.counts["with_tools"] += uses_tools(row, sides[0].tools)
         tally.counts["with_control_tokens"] += any(dialogue.spells_control for dialogue in dialogues)
         try:
@@ -294,33 +297,49 @@ class Renderer:
     def _within_limits(
         self, sequences: list[Tokens], are_answers: bool, tally: Tally, unread: Counter[str]
     ) -> Example | None:
-        """`are_answers` to one prompt, each judged as a whole, so that the prompt is cut first and all must stay."""
+        """Make an example that fits. Sequences that `are_answers` to one prompt are judged whole, and must all stay."""
         limit = self.data.max_length
-        longest = max(map(len, sequences), default=0) + unread["tokens"] // max(1, len(sequences))
+        longest = max(map(len, sequences), default=0) + unread.get("tokens", 0) // max(1, len(sequences))
         tally.longest = max(tally.longest, longest)
-        cut = [sequence[:limit] for sequence in (self._with_short_prompt(sequences) if are_answers else sequences)]
-        tokens, targets = sum(map(len, sequences)) + unread["tokens"], _targets(sequences) + unread["targets"]
-        if lost := tokens - sum(map(len, cut)):
-            if self.data.overlong == "error":
-                setting = "data.max_length" if longest > limit else "data.max_prompt_length"
-                size, remedy = f"{'roughly ' * bool(unread)}{longest:,}", "truncate" if are_answers else "split"
-                raise RowError(f"its {size} tokens exceed {setting}; raise that, or set data.overlong={remedy}")
-            tally.counts["estimated"] += bool(unread)
-            if self.data.overlong == "drop":
-                tally.counts.update(overlong_dropped=1, dropped_tokens=tokens, dropped_targets=targets)
-                return None
-            tally.counts.update(truncated=1, truncated_tokens=lost, truncated_targets=targets - _targets(cut))
+        cut: list[Tokens] | None = sequences
+        if longest > limit or unread or (are_answers and self.data.max_prompt_length):
+            cut = self._cut(sequences, longest, are_answers, tally, unread)
+        if cut is None:
+            return None
         kept = tuple(sequence for sequence in cut if sequence.targets)
         if len(kept) < (len(sequences) if are_answers else 1):
             tally.counts["without_target"] += 1
             return None
         return Example(kept)
 
+    def _cut(
+        self, sequences: list[Tokens], longest: int, are_answers: bool, tally: Tally, unread: Counter[str]
+    ) -> list[Tokens] | None:
+        """Do what `data.overlong` says, and count what is lost. None means that the row is left out."""
+        limit = self.data.max_length
+        shortened = self._with_short_prompt(sequences) if are_answers else sequences
+        cut = [sequence[:limit] for sequence in shortened]
+        tokens, targets = sum(map(len, sequences)) + unread["tokens"], _targets(sequences) + unread["targets"]
+        if lost := tokens - sum(map(len, cut)):
+            if self.data.overlong == "error" or (self.data.overlong == "auto" and max(map(len, shortened)) > limit):
+                setting = "data.max_length" if longest > limit else "data.max_prompt_length"
+                size = f"roughly {longest:,}" if unread else f"{longest:,}"
+                advice = _CUT_OR_DROP if are_answers else "raise that, or set data.overlong=split"
+                raise RowError(f"its {size} tokens exceed {setting}; {advice}")
+            tally.counts["estimated"] += bool(unread)
+            if self.data.overlong == "drop":
+                tally.counts.update(overlong_dropped=1, dropped_tokens=tokens, dropped_targets=targets)
+                return None
+            tally.counts.update(truncated=1, truncated_tokens=lost, truncated_targets=targets - _targets(cut))
+        return cut
+
     def _with_short_prompt(self, sides: list[Tokens]) -> list[Tokens]:
         """Cut a pair's prompt from its start, the same on both sides, keeping its first token (the BOS)."""
         prompt = min(int(side.trained.argmax()) for side in sides)
         limit = self.data.max_length
         room = max(limit - (max(map(len, sides)) - prompt), limit // 2)
+        if self.data.overlong == "auto":  # which cuts only as far as data.max_prompt_length asks
+            room = prompt
         excess = prompt - max(1, min(room, self.data.max_prompt_length or room))
         return [side[np.r_[0, 1 + excess : len(side)]] for side in sides] if excess > 0 else sides
 

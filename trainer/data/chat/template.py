@@ -100,7 +100,8 @@ def choose(setting: str, tokenizer: Any) -> "Templates":
         sources = {"default": read_text(Path(setting).expanduser()).replace("\r\n", "\n")}
     elif setting in ("plain", "alpaca"):
         adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-        sources = {"default": "{{ bos_token }}" * adds_bos + (_TEXTS if setting == "plain" else _ALPACA)}
+        body = _TEXTS if setting == "plain" else _ALPACA
+        sources = {"default": "{{ bos_token }}" + body if adds_bos else body}
     elif source := named_template(setting):
         sources = {"default": source}
     else:
@@ -264,7 +265,8 @@ class Template:
         self.source, self.extended = source, extended
         self.added_tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
         self.switch = next((switch for sign, switch in _SWITCHES.items() if re.search(sign, source)), None)
-        self.arguments: dict[str, Any] = dict(tokenizer.special_tokens_map)
+        special = tokenizer.special_tokens_map  # each argument is copied for each rendering
+        self.arguments: dict[str, Any] = {name: token for name, token in special.items() if name in source}
         self.mode_is_given = False  # by the recipe or the row, and not chosen for it
         self.dropped = lru_cache(maxsize=1024)(self._dropped)
         self._program = source

@@ -5,7 +5,7 @@ import re
 
 from trainer.data.formats.messages import are_messages
 from trainer.data.formats.row import KNOWN, Row
-from trainer.data.formats.values import folded, is_empty, listed_objects
+from trainer.data.formats.values import folded, is_empty, listed_objects, truth
 from trainer.errors import RowError
 
 _BOOKKEEPING = re.compile(r"(^|_)(id|uid|uuid|idx|index|url|date|time|timestamp|hash|score|split|lang|language)$")
@@ -64,6 +64,8 @@ def _sound_columns(row: Row) -> dict[str, str] | None:
         or row.has("tools")
         or (not is_hinted and (has_structure or any(len(str(t)) >= _LONG for t in others)))
     ):
+        return None
+    if truth(row.given.get(folded(named.get("prompt", "")))) is not None:  # a label asks nothing
         return None
     if len(named) == 1:
         return None if row.has("prompt") or row.has("response") or row.has("system") else {"text": longest[0]}

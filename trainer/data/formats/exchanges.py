@@ -38,10 +38,10 @@ def turns_in(value: Any, role: str, what: str, note: Note) -> list[Message]:
 def answer_of(row: Row, note: Note) -> list[Message]:
     """Read the response column. Where it is only a reference, a list or an object holds answers that are all right."""
     value = row.needed("response")
-    items = value if isinstance(value, list) else [value]
-    is_content = are_messages(value) or any(isinstance(item, dict) and "type" in item for item in items)
-    if not row.needs_answer and isinstance(value, list | dict) and not is_content:
-        answers = answers_in(value)
+    if not row.needs_answer and isinstance(value, list | dict):
+        items = value if isinstance(value, list) else [value]
+        is_content = are_messages(value) or any(isinstance(item, dict) and "type" in item for item in items)
+        answers = [] if is_content else answers_in(value)
         if answers:
             return [{"role": "assistant", "content": answers[0], "trained": True, "references": answers}]
     return turns_in(value, "assistant", row.names["response"], note)
@@ -71,7 +71,9 @@ def prompt_of(row: Row, note: Note) -> list[Message]:
         turns[-1]["content"] = _with_context(row, turns[-1]["content"], note)
     if not row.needs_answer and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
         turns[-1]["prefill"] = True
-    history = structured(row.take("history"), '"history"') or []
+    history = structured(row.take("history"), '"history"')
+    if not history:
+        return with_system(row, turns, note)
     if are_messages(history):
         return with_system(row, to_messages(history, "history", note) + turns, note)
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -90,7 +92,7 @@ def _with_context(row: Row, prompt: str, note: Note) -> str:
     before: list[str] = []
     after: list[str] = []
     for name in dict.fromkeys((*questions, "input", *CONTEXTS)):
-        if name not in row.left() or name in row.names.values() or is_empty(row.given[name]):
+        if name not in row.given or name in row.used or name in row.names.values() or is_empty(row.given[name]):
             continue
         try:
             text = text_of(row.given[name], f'"{name}"', note)
@@ -133,13 +135,14 @@ def prompt_before(row: Row, opening: list[Message], whole: list[Message], note: 
 
 
 def has_calls(row: Row) -> bool:
-    return not all(is_empty(row.left().get(name)) for name in CALLS)
+    left = row.left()
+    return not all(is_empty(left.get(name)) for name in CALLS)
 
 
 def complete_answer(row: Row, messages: list[Message], note: Note) -> None:
     """Add the row's columns of reasoning and tool calls to its last message, where that is an answer without them."""
     answer, left = messages[-1], row.left()
-    if answer["role"] != "assistant" or "prefill" in answer:
+    if not left or answer["role"] != "assistant" or "prefill" in answer:
         return
     taken = set(left)
     if "reasoning_content" not in answer and "</think>" not in answer["content"]:

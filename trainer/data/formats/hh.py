@@ -9,6 +9,8 @@ _TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
 def convert(row: Fields) -> Fields | None:
+    if "chosen" not in row:
+        return None
     sides = {side: row.get(side) for side in ("chosen", "rejected")}
     if not all(isinstance(text, str) and re.match(r"\s*Human:.*\n\nAssistant:", text, re.S) for text in sides.values()):
         return None

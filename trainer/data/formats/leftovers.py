@@ -7,12 +7,21 @@ from typing import Any
 from trainer.data.formats.values import Fields, Note, is_empty
 from trainer.errors import RowError
 
+MEDIA = "an image, a sound or a video"
 _LOOKS_LIKE = {
     "a mask": re.compile(r"mask(s|ed)?$|^(train|loss)(_?(on|details?|weights?|scale))?$|^(weight|trainable|learn)$"),
     "reasoning": re.compile(r"(reasoning|thinking|thoughts?|(^|_)(cot|think))(_?(content|text|traces?|blocks))?$"),
     "tool calls": re.compile(r"^(tool|function)_?(calls?|uses?|invocations?)$|^(calls|tools|functions)$"),
-    "an image, a sound or a video": re.compile(r"^(image|img|picture|video|audio)s?(_?(url|path|file|\d+))?s?$"),
+    MEDIA: re.compile(
+        r"^((input|query|question|source|decoded)_?)?(image|img|picture|pic|photo|screenshot|video|audio)s?"
+        r"(_?(url|uri|path|file|filename|name|bytes|data|base64|b64|\d+))?s?$"
+    ),
 }
+_MEDIA_FILE = re.compile(
+    r"data:(image|audio|video)/.*|iVBORw0KGgo.*|/9j/4.*"  # as a data URL, or a PNG or JPEG in base64
+    r"|[^\n]{1,300}\.(png|jpe?g|gif|webp|bmp|tiff?|heic|wav|mp3|flac|ogg|m4a|mp4|mov|avi|webm)",
+    re.IGNORECASE | re.DOTALL,
+)
 _SETTINGS = {"on", "off", "true", "false", "yes", "no", "auto", "none", "low", "medium", "high"}
 
 
@@ -20,6 +29,16 @@ def looks_like(name: str, value: Any) -> str | None:
     """Return what a key that is not used seems to hold, if that would change what is trained."""
     kind = next((kind for kind, pattern in _LOOKS_LIKE.items() if pattern.search(name)), None)
     return None if is_empty(value) or (is_setting(value) and kind != "a mask") else kind
+
+
+def holds_media(value: Any) -> bool:
+    """Tell whether a value is a picture, a sound or a video: its file's name or its bytes, as `datasets` has them."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):
+        return isinstance(first.get("bytes"), bytes) or holds_media(first.get("path"))
+    if isinstance(first, bytes):
+        return first.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF"))
+    return isinstance(first, str) and _MEDIA_FILE.fullmatch(first) is not None
 
 
 def is_setting(value: Any) -> bool:

@@ -37,7 +37,9 @@ _FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "train", "trained", "tra
 def are_messages(value: Any) -> bool:
     """Tell whether a value is a message, or a list that starts with one."""
     first = value[0] if isinstance(value, list) and value else value
-    keys = {folded(key) for key in first} if isinstance(first, dict) else set()
+    if not isinstance(first, dict):
+        return False
+    keys = {folded(key) for key in first}
     return {"from", "value"} <= keys or ("role" in keys and bool(keys & {"content", "toolcalls", *CALLS}))
 
 
@@ -49,6 +51,9 @@ def to_messages(value: Any, what: str, note: Note) -> list[Message]:
     prefix = "" if what in ("messages", "conversations") else f'"{what}" '
     messages: list[Message] = []
     for number, item in enumerate(items, 1):
+        if plain := _plain_message(item):
+            messages.append(plain)
+            continue
         where = f"{prefix}message {number}"
         item = structured(item, where) if isinstance(item, str) and item.lstrip().startswith("{") else item
         for turn in turn_lists.messages_of(item, where) if turn_lists.is_turn(item) else [item]:
@@ -56,6 +61,19 @@ def to_messages(value: Any, what: str, note: Note) -> list[Message]:
                 _append(messages, message, where)
     order_results(messages, note)
     return messages
+
+
+def _plain_message(item: Any) -> Message | None:
+    """Return a message that is a role and some text, as most are, without the search for all else that it may hold."""
+    if not isinstance(item, dict) or len(item) != 2:
+        return None
+    written, text = (item["role"], item.get("content")) if "role" in item else (item.get("from"), item.get("value"))
+    if not isinstance(written, str) or not isinstance(text, str) or not text.strip():
+        return None
+    role = _ROLES.get(written)
+    if role == "assistant":
+        return {"role": role, "content": text, "trained": True}
+    return {"role": role, "content": text} if role in ("system", "user") else None
 
 
 def _append(messages: list[Message], message: Message, what: str) -> None:
@@ -116,7 +134,8 @@ def _messages(item: Any, what: str, note: Note) -> list[Message]:
 
 def take_calls(given: Fields, what: str, note: Note) -> list[dict[str, Any]]:
     """Remove the tool calls from a message's keys or a row's columns, and return them."""
-    return [call for key in CALLS for call in to_calls(take(given, key), what, note)]
+    values = [take(given, key) for key in CALLS]
+    return [call for value in values if value is not None for call in to_calls(value, what, note)]
 
 
 def take_reasoning(given: Fields, what: str, note: Note, found: str = "") -> str:
@@ -124,7 +143,7 @@ def take_reasoning(given: Fields, what: str, note: Note, found: str = "") -> str
     for key in REASONING:
         name = key if key in given else key.replace("_", "")
         value = given.get(name)
-        if is_setting(value) or is_empty(value):
+        if value is None or is_setting(value) or is_empty(value):
             continue
         del given[name]
         try:

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from trainer.data.examples import Content, Conversation, Document, Labelled, Message, Pair, Tool
 from trainer.data.formats import anthropic, bedrock, exchanges, gemini, glaive, hermes, hh, responses, xlam
 from trainer.data.formats.advice import unknown_layout
-from trainer.data.formats.labels import verdict_of
-from trainer.data.formats.leftovers import looks_like, way_out
+from trainer.data.formats.labels import flag_in, verdict_of
+from trainer.data.formats.leftovers import MEDIA, holds_media, looks_like, way_out
 from trainer.data.formats.logs.conversations import LogRow
 from trainer.data.formats.messages import are_messages, to_messages
 from trainer.data.formats.naming import as_named
 from trainer.data.formats.nested import with_nested_columns, with_verl_reference
 from trainer.data.formats.parts import text_of
 from trainer.data.formats.pretokenized import MASKS, to_tokens
-from trainer.data.formats.row import KNOWN, Row, Shaping
+from trainer.data.formats.row import KNOWN, NAMES, Row, Shaping
 from trainer.data.formats.segments import are_segments, to_segments
 from trainer.data.formats.tools import to_tools
 from trainer.data.formats.turn_lists import is_part_of_a_conversation
@@ -26,6 +26,11 @@ from trainer.errors import RowError
 _WITHIN_COLUMNS = (hh, hermes, bedrock, anthropic)
 _WITH_OWN_COLUMNS = (gemini, responses, xlam, glaive)  # these give way where the recipe names the columns
 _OWN_COLUMNS = {"contents", "query", "answers", "chat", "segments"}
+_CONVERTED_COLUMNS = {*_OWN_COLUMNS, *NAMES["messages"], "chosen", "input", "output", "system", "tools"}
+_ANSWERS_TO_TEXT = {
+    *("label", "labels", "label_text", "label_name", "class", "sentiment", "intent"),
+    *("target", "summary", "translation", *NAMES["response"]),
+}
 _AS_WRITTEN = Shaping()
 
 
@@ -66,7 +71,7 @@ def normalize(
     named, others = as_named(fields(raw, "the row"), columns, shaping)
     given = written = _without(named, shaping.ignore)
     asked = {*columns, *shaping.formats} & {"messages", "prompt", "response", "text"}
-    for layout in _WITHIN_COLUMNS if asked else _WITH_OWN_COLUMNS + _WITHIN_COLUMNS:
+    for layout in _converters(given, asked):
         if (converted := layout.convert(given)) is not None:
             name, given = layout.NAME, converted
             break
@@ -87,6 +92,15 @@ def normalize(
         )
     _refuse_what_is_left(row, content, note)
     return Normalized(name or plain_name, content, [*row.unused(), *others])
+
+
+def _converters(given: Fields, asked: set[str]) -> tuple[Any, ...]:
+    """Return the layouts that a row with these columns may be in."""
+    if _CONVERTED_COLUMNS.isdisjoint(given):
+        return ()
+    if asked or (_OWN_COLUMNS.isdisjoint(given) and "input" not in given and "output" not in given):
+        return _WITHIN_COLUMNS
+    return _WITH_OWN_COLUMNS + _WITHIN_COLUMNS
 
 
 def _without(given: Fields, ignore: tuple[str, ...]) -> Fields:
@@ -127,7 +141,10 @@ def _by_layout(row: Row, pairs: bool, asked: set[str], note: Note) -> tuple[str,
         verdict = verdict_of(row) if messages[-1]["role"] == "assistant" else None
         return layout, conversation if verdict is None else Labelled(conversation, verdict)
     if "text" in row.names and ("text" in asked or not (is_pair or row.shaping.formats)):
-        return "text", Document(text_of(row.needed("text"), f'"{row.names["text"]}"', note))
+        text = text_of(row.needed("text"), f'"{row.names["text"]}"', note)
+        if "text" not in asked and row.needs_answer:
+            _refuse_answer_beside(text, row)
+        return "text", Document(text)
     if is_pair and not row.needs_answer:
         return _pair(row, note)
     if is_pair:
@@ -140,6 +157,16 @@ def _by_layout(row: Row, pairs: bool, asked: set[str], note: Note) -> tuple[str,
     if lacking := [ours for ours in ("prompt", "response") if row.shaping.formats and ours not in row.names]:
         raise RowError(f"the row has no {lacking[0]} among {row.listed()}. Set data.{lacking[0]}_format too")
     raise unknown_layout(row)
+
+
+def _refuse_answer_beside(text: str, row: Row) -> None:
+    """Refuse a text that is the input of a task, such as one with its class, unless it holds that answer itself."""
+    for name, value in row.left().items():
+        if name in _ANSWERS_TO_TEXT and not is_empty(value) and not exchanges.repeats(str(value), text):
+            raise RowError(
+                f'the row has "text" and "{name}", and would be trained as plain text without the second. To teach '
+                f"that answer, set data.columns='{{prompt: text, response: {name}}}'. {way_out(name)}"
+            )
 
 
 def _messages(row: Row, asked: set[str], is_pair: bool, note: Note) -> tuple[str, list[Message]] | None:
@@ -194,13 +221,15 @@ def _refuse_what_is_left(row: Row, content: Content, note: Note) -> None:
         if row.shaping.system is not None:
             note("are not conversations, and do not get data.system")
     for name, value in row.left().items():
-        kind = looks_like(name, value)
+        if row.needs_answer and flag_in(name, value) is False:  # of a text or a pair; an answer's has been used
+            raise RowError(f'"{name}" marks the row as a bad one. Remove the row. {way_out(name)}')
+        kind = MEDIA if messages and holds_media(value) else looks_like(name, value)
         if kind == "a mask" and name in ("weight", "loss", "train", "attention_mask"):
             continue  # of a whole row, these are a source's bookkeeping
         # A format says in full what the prompt holds, and beside messages, "input" is a copy of the prompt.
         if name in exchanges.CONTEXTS and name != "input" and not (row.shaping.prompt_format or is_empty(value)):
             kind = "a context"
-        if kind is None or (not messages and not kind.startswith("an image")):
+        if kind is None or (not messages and kind != MEDIA):
             continue
         said = "\n".join(message["content"] + "\n" + message.get("reasoning_content", "") for message in messages)
         if not (isinstance(value, str) and (exchanges.repeats(value, said) or value in said.split("\n"))):

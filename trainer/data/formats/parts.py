@@ -23,6 +23,8 @@ class Parts:
 
 def text_of(value: Any, what: str, note: Note) -> str:
     """Return content that may hold nothing but text."""
+    if isinstance(value, str | None):
+        return value or ""
     parts = parts_of(value, what, note)
     if parts.reasoning or parts.calls or parts.results:
         raise RowError(f"{what} holds reasoning, a tool call or a result; expected text")

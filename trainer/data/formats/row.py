@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from trainer.data.formats import substitution
@@ -54,12 +55,12 @@ class Shaping:
             roles=tuple((source.roles or {}).items()),
         )
 
-    @property
+    @cached_property
     def formats(self) -> dict[str, str]:
         """The formats that are set, by our name for the column that each makes."""
         return {ours: form for ours in ("prompt", "response") if (form := getattr(self, f"{ours}_format"))}
 
-    @property
+    @cached_property
     def columns(self) -> set[str]:
         forms = [*self.formats.values(), *self.prompt_fallbacks, self.system or ""]
         return {folded(name) for form in forms for name in substitution.columns_in(form)}
@@ -92,6 +93,8 @@ class Row:
             if ours in columns and folded(columns[ours]) in self.present:
                 self.names[ours] = folded(columns[ours])
             elif ours not in columns:
+                if self.present.isdisjoint(usual):
+                    continue
                 free = [name for name in usual if name not in claimed]
                 if found := [name for name in free if name in given] or [n for n in free if n in self.present]:
                     self.names[ours] = found[0]

@@ -10,8 +10,10 @@ from trainer.errors import RowError
 
 
 def to_tools(value: Any) -> list[Tool]:
+    if is_absent(value):
+        return []
     tools = []
-    for number, item in enumerate([] if is_absent(value) else objects(value, '"tools"'), 1):
+    for number, item in enumerate(objects(value, '"tools"'), 1):
         wrapped = item.get("function") is not None
         bare = {key: field for key, field in item.items() if (key, field) != ("type", "function")}
         function = structured(item["function"], f"tool {number}") if wrapped else bare

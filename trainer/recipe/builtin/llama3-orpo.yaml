@@ -20,6 +20,7 @@ data:
   chat_template: llama3             # the base has none
   max_length: 8192
   max_prompt_length: 1024
+  overlong: truncate                # a pair cannot be split
 training:
   epochs: 3
   max_grad_norm: 0.3

@@ -20,6 +20,7 @@ data:
   chat_template: mistral            # the base has none
   train_on: all
   max_length: 1024
+  overlong: truncate                # each row stays one sequence
 training:
   batch_size: 8
   learning_rate: 1.0e-4

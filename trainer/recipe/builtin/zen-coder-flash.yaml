@@ -10,7 +10,7 @@ adapter:
 data:
   train: hanzoai/zen-agentic-dataset-private    # needs HF_TOKEN
   eval_fraction: 0.01
-  max_length: 32768                 # most conversations are longer; zen-coder-flash-long trains all of each
+  max_length: 32768                 # most conversations are longer, and are split; see also zen-coder-flash-long
 training:
   epochs: 3
   batch_size: 128

@@ -120,6 +120,7 @@ def _data(keys: Keys, stage: str) -> None:
     if not held_out:
         training_arguments.held_out_share(keys, "val_size")
     keys.copy("cutoff_len", "data.max_length", Count, 2048)
+    keys.set("data.overlong", "truncate", "cutoff_len")
     keys.set("data.on_bad_row", "skip", "dataset")
     keys.set("data.shuffle", not keys.flag("disable_shuffling"), "disable_shuffling")
     if keys.flag("group_by_length") or keys.get("train_sampling_strategy") == "group_by_length":
