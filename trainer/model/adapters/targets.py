@@ -38,7 +38,7 @@ class Targets:
 
 
 def short_name(name: str) -> str:
-    """A module's last two names, like self_attn.q_proj, without a layer's number."""
+    """Return a module's last two names, like self_attn.q_proj, without a layer's number."""
     return ".".join(re.sub(r"^.*\.\d+\.", "", name).split(".")[-2:])
 
 
@@ -106,46 +106,27 @@ def unfrozen_weights(model: Any, adapter: Adapter) -> list[nn.Parameter]:
 
 
 def resolve_targets(model: Any, adapter: Adapter, by_name: bool = False) -> Targets:
-    """`attention` is the linear layers of whatever mixes tokens in a block, and `mlp` the block's others but routers.
-
-    `by_name` tells the two apart by their names instead, for a run that began so.
-    """
-    modules, head, routing = text_modules(model), model.get_output_embeddings(), routers(model)
+    """Find the modules that get an adapter, and those that are trained whole. `by_name` is as in `_groups`."""
+    modules, head = text_modules(model), model.get_output_embeddings()
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not head]
-    every = [name for name in linear if name not in routing and _peft_adapts(model, name)]
-    in_blocks = {module for block in blocks(model) for module in block.modules()}
-    mixing = {module for block in blocks(model) for mixer in token_mixers(block) for module in mixer.modules()}
-    layered = [name for name in every if modules[name] in in_blocks]
-    by_name = by_name or not mixing
-    groups = {
-        "attention": [name for name in layered if (_ATTENTION.search(name) if by_name else modules[name] in mixing)]
-    }
-    groups["mlp"] = [name for name in layered if name not in groups["attention"]]
-    groups["all-linear"] = every
-    groups["experts"] = list(fused_experts(model)) if capabilities_of(model.config).runs_on_forests else []
+    with_weights = [name for name, module in modules.items() if any(True for _ in module.parameters())]
+    groups = _groups(model, linear, by_name)
 
     whole: set[str] = set()
-    with_weights = [name for name, module in modules.items() if any(True for _ in module.parameters())]
     for target in adapter.train_modules:
         whole.update(matching(with_weights, target) or _refuse("adapter.train_modules", target, with_weights, model))
+    has_no_mlp = {"attention", "mlp"} <= {*adapter.targets} and not groups["mlp"] and bool(groups["experts"])
+    missing = _skipped(adapter, with_weights)
     chosen: set[str] = set()
     routed: set[str] = set()
-    has_no_mlp = {"attention", "mlp"} <= {*adapter.targets} and not groups["mlp"] and bool(groups["experts"])
-    missing = [name for name in adapter.targets if name not in groups and not matching(with_weights, name)]
-    missing = missing if adapter.missing_targets == "skip" and len(missing) < len(adapter.targets) else []
-    for target in (name for name in adapter.targets if name not in missing and not (name == "mlp" and has_no_mlp)):
-        found = groups[target] if target in groups else matching(linear, target)
-        if target.startswith(REGEX):
-            found += matching(groups["experts"], target) if adapter.type != "dora" else []
-            _require_no_embeddings(target, model, modules)
+    for target in adapter.targets:
+        if target in missing or (target == "mlp" and has_no_mlp):
+            continue
+        found = _adaptable(model, adapter, target, groups, linear)
         # A router that is a bare matrix can take no LoRA layer, and is small.
-        named_routers = [] if found else matching(routing, target)
+        named_routers = [] if found else matching(routers(model), target)
         if not found and not named_routers:
-            if target not in groups and matching(with_weights, target):
-                raise UnfitError(
-                    f'adapter.targets: "{target}" takes no LoRA. Name it in adapter.train_modules instead.'
-                )
-            _refuse("adapter.targets", target, linear, model, [name for name in _GROUPS if groups[name]])
+            _refuse_target(model, target, groups, linear, with_weights)
         chosen.update(_in_layers(model, adapter.layers, found))
         routed.update(_in_layers(model, adapter.layers, named_routers))
     if adapter.layers is not None and not chosen | routed:
@@ -153,16 +134,69 @@ def resolve_targets(model: Any, adapter: Adapter, by_name: bool = False) -> Targ
 
     whole |= routed
     chosen = {name for name in chosen if not any(f"{name}.".startswith(f"{parent}.") for parent in whole)}
-    attention_layers = {_layer(name) for name in _in_layers(model, adapter.layers, groups["attention"])}
-    adapted_layers = {_layer(name) for name in groups["attention"] if name in chosen}
     return Targets(
         linear=[name for name in linear if name in chosen],
         experts=[name for name in groups["experts"] if name in chosen],
         whole=[name for name in modules if name in whole],
-        layers_without_attention=len(attention_layers - adapted_layers) if len(adapted_layers) > 1 else 0,
+        layers_without_attention=_layers_left_out(_in_layers(model, adapter.layers, groups["attention"]), chosen),
         has_no_mlp=has_no_mlp,
         missing=tuple(missing),
     )
+
+
+def _groups(model: Any, linear: list[str], by_name: bool) -> dict[str, list[str]]:
+    """Return the modules of each of `_GROUPS`.
+
+    `attention` is the linear layers of whatever mixes tokens in a block, and `mlp` the block's others but routers.
+    `by_name` tells the two apart by their names instead, for a run that began so.
+    """
+    modules, routing = text_modules(model), routers(model)
+    every = [name for name in linear if name not in routing and _peft_adapts(model, name)]
+    in_blocks = {module for block in blocks(model) for module in block.modules()}
+    mixing = {module for block in blocks(model) for mixer in token_mixers(block) for module in mixer.modules()}
+    layered = [name for name in every if modules[name] in in_blocks]
+    if by_name or not mixing:
+        attention = [name for name in layered if _ATTENTION.search(name)]
+    else:
+        attention = [name for name in layered if modules[name] in mixing]
+    return {
+        "attention": attention,
+        "mlp": [name for name in layered if name not in attention],
+        "all-linear": every,
+        "experts": list(fused_experts(model)) if capabilities_of(model.config).runs_on_forests else [],
+    }
+
+
+def _skipped(adapter: Adapter, with_weights: list[str]) -> list[str]:
+    """Return the targets that match nothing, if the recipe allows for such and others remain."""
+    missing = [name for name in adapter.targets if name not in _GROUPS and not matching(with_weights, name)]
+    return missing if adapter.missing_targets == "skip" and len(missing) < len(adapter.targets) else []
+
+
+def _adaptable(model: Any, adapter: Adapter, target: str, groups: dict[str, list[str]], linear: list[str]) -> list[str]:
+    """Return the modules that one target names, and that can take an adapter."""
+    if target in groups:
+        return groups[target]
+    found = matching(linear, target)
+    if target.startswith(REGEX):
+        _require_no_embeddings(target, model, text_modules(model))
+        if adapter.type != "dora":
+            found += matching(groups["experts"], target)
+    return found
+
+
+def _refuse_target(
+    model: Any, target: str, groups: dict[str, list[str]], linear: list[str], with_weights: list[str]
+) -> None:
+    if target not in groups and matching(with_weights, target):
+        raise UnfitError(f'adapter.targets: "{target}" takes no LoRA. Name it in adapter.train_modules instead.')
+    _refuse("adapter.targets", target, linear, model, [name for name in _GROUPS if groups[name]])
+
+
+def _layers_left_out(attention: list[str], chosen: set[str]) -> int:
+    """Count the layers whose attention is not adapted, where that of several others is."""
+    adapted = {_layer(name) for name in attention if name in chosen}
+    return len(set(map(_layer, attention)) - adapted) if len(adapted) > 1 else 0
 
 
 def _require_no_embeddings(target: str, model: Any, modules: dict[str, nn.Module]) -> None:
