@@ -14,7 +14,7 @@ from trainer.cli import data
 
 
 def test_check_counts_what_preview_shows_and_writes_no_run():
-    recipe = tiny_recipe(rows=[*chats(8), *chats(1)], data={"max_length": 40})
+    recipe = tiny_recipe(rows=[*chats(8), *chats(1)], data={"max_length": 40, "overlong": "truncate"})
     report = json.loads(trainer("check", recipe, "--json").ok().out)
     rows = [json.loads(line) for line in command("preview", recipe, "--json")[1].splitlines()]
     assert (report["ok"], report["problems"], report["skipped"], report["duplicates"]) == (True, [], 0, 1)

@@ -30,7 +30,7 @@ def test_a_label_judges_the_last_answer_and_a_pair_gives_two_examples():
 
 def test_a_named_column_may_say_yes_or_no_and_a_long_row_keeps_its_answer():
     rows = [{"prompt": "why " * 200, "completion": "So.", "liked": word} for word in ("Yes", "no")]
-    good, bad = previewed(rows, "data.columns.label=liked", "data.max_length=32")
+    good, bad = previewed(rows, "data.columns.label=liked", "data.max_length=32", "data.overlong=truncate")
 
     assert (good["label"], bad["label"]) == (True, False) and good["input_ids"] == bad["input_ids"]
     assert len(good["input_ids"]) == 32 and good["trained_text"][0].startswith("So.")

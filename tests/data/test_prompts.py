@@ -65,7 +65,7 @@ def test_another_reference_or_column_is_other_data():
 
 def test_a_long_prompt_loses_its_start_or_is_left_out_and_keeps_its_own_row():
     rows = [{"prompt": phrase(1, 60), "level": 1}, {"prompt": "How many?", "level": 2}]
-    whole, cut = (prepared(rows, *words)[0][0][0].ids.tolist() for words in ([], ["data.max_length=40"]))
+    whole, cut = (prepared(rows, *words)[0][0][0].ids.tolist() for words in ([], ["data.max_prompt_length=40"]))
     dropped = prepared(rows, "data.max_length=40", "data.overlong=drop")[0]
 
     assert cut == whole[:1] + whole[-39:] and len(dropped) == 1 and prompt_case(dropped, 0).row == rows[1]

@@ -365,7 +365,7 @@ def test_a_pairs_prompt_is_cut_from_its_start_and_its_answers_from_their_end():
     row = {"prompt": "rain " * 50 + "Now?", "chosen": "Yes. " * 50, "rejected": "No."}
     whole = render(row, pairs=True)
     prompt = int(whole[0].trained.argmax())
-    for settings, kept in (({"max_prompt_length": 20}, 20), ({"max_length": 60}, 30)):
+    for settings, kept in (({"max_prompt_length": 20}, 20), ({"max_length": 60, "overlong": "truncate"}, 30)):
         cut = render(row, pairs=True, tally=(tally := Tally()), **settings)
         for side, full in zip(cut, whole, strict=True):
             expected = [full.ids[0], *full.ids[prompt - kept + 1 :]][: settings.get("max_length")]

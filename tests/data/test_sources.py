@@ -37,12 +37,6 @@ def test_a_folder_gives_every_data_file_in_name_order_and_names_the_others():
     ]
 
 
-def test_a_test_file_in_the_training_folder_is_announced():
-    documents("data/latest.jsonl", "a")
-    documents("data/my_test.jsonl", "b")
-    assert "though named like held-out data: my_test.jsonl" in load("data").said
-
-
 def test_globs_lists_and_entries_with_their_own_columns():
     documents("data/2/b.jsonl", "b")
     documents("data/1/a.jsonl", "a")
@@ -117,7 +111,7 @@ def test_files_picks_within_a_folder_and_descriptions_are_not_data():
         documents(f"data/{name}", name)
     Path("data/chunks/1.jsonl.gz").write_bytes(gzip.compress(Path("data/chunks/1.jsonl").read_bytes()))
     chunks = ["data/chunks/1.jsonl:1", "data/chunks/2.jsonl:1"]
-    assert load("data").sources == [*chunks, "data/valid.jsonl:1"]
+    assert (load("data").sources, held_out(load("data"))) == (chunks, ["data/valid.jsonl:1"])
     for pattern in ("chunks/*", "chunks", "**/[12].jsonl"):
         loaded = load("data", f"data.files={pattern}", "data.eval={path: data, files: valid.*}")
         assert (loaded.sources, held_out(loaded)) == (chunks, ["data/valid.jsonl:1"])

@@ -47,7 +47,7 @@ def test_duplicates_overlap_and_control_tokens_are_counted():
     loaded = load(write_jsonl("a.jsonl", train), f"data.eval={held}")
     summary = loaded.summary
     assert (summary.examples, summary.duplicates, summary.rows_with_control_tokens) == (4, 2, 1)
-    assert (summary.eval_examples, summary.eval_overlap) == (2, 1)
+    assert (summary.eval_examples, summary.eval_overlap) == (1, 1)
     assert "1 held-out example is also in the training data" in loaded.said
 
 

@@ -210,7 +210,10 @@ HUGE = "rain in Lima, " * 3000
     ids=range(4),
 )
 def test_of_a_huge_row_little_more_is_tokenized_than_is_kept(row, monkeypatch):
-    renderer, content = renderer_for("qwen2_5", max_length=200), normalize(row, {}, "chosen" in row, print).content
+    renderer, content = (
+        renderer_for("qwen2_5", max_length=200, overlong="truncate"),
+        normalize(row, {}, "chosen" in row, print).content,
+    )
     exact = renderer.example(content, counted := Tally())
     sizes, original = [], encode.Encoder._encode
     monkeypatch.setattr(encode, "_ALWAYS_READ", 1000)

@@ -42,6 +42,7 @@ def test_the_quickstart_runs_from(origin, smol):
     shutil.rmtree(source)
     environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
     brief = ["data.max_examples=1", "data.eval=null", "data.max_length=48", "data.train_on=all"]
+    brief.append("data.overlong=truncate")
 
     where = run(sys.executable, "-c", "import trainer; print(trainer.__file__)", env=environment).stdout
     assert where.startswith(environment["PYTHONPATH"])

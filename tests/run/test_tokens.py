@@ -69,6 +69,7 @@ def test_a_run_whose_tokens_a_later_version_corrects_says_so_and_can_go_on():
 
 def test_a_run_of_one_step_trains_and_its_truncated_result_is_written_again():
     command = ["train", tiny_recipe(training={"epochs": 1, "batch_size": 16, "warmup": 0.03}), "data.max_length=24"]
+    command.append("data.overlong=truncate")
     ended = trainer(*command).ok()
     assert column("run", "learning_rate") == [2e-3] and len(set(column("run", "eval_loss"))) == 2
     assert "Set data.overlong=split" in ended.err.partition("Finished 1 step")[2]

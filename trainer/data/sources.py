@@ -240,7 +240,7 @@ def _hub_splits(source: Source, key: str, commit: str) -> dict[str, list[str]]:
         if isinstance(error, datasets.exceptions.DatasetNotFoundError):
             auth_check(source.path, repo_type="dataset")  # raises the client's own error, which `datasets` hid
         cause = str(error).partition("\nExample of usage")[0].replace("\n", " ").rstrip(".")
-        advice = "Set data.config to one of them." if "onfig" in cause else "If it has data files, set data.files."
+        advice = "Set data.config to one of its configurations, or pick its files with data.files."
         raise UnfitError(f"{key}: {source.path}: {cause}.\n{advice}") from error
     files = builder.config.data_files.items()
     return {str(split): [url.partition(f"@{commit}/")[2] for url in urls] for split, urls in files}

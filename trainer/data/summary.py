@@ -182,7 +182,7 @@ def objection(summary: Summary, on_bad_row: str) -> str | None:
     """Why this data cannot be trained on, if so."""
     bad = summary.bad_rows + summary.eval_bad_rows
     causes = {problem.message for problem in summary.problems}
-    if summary.bad_rows == summary.rows > 1 and len(causes) == 1 and re.search(r"data\.\w|objective", min(causes)):
+    if summary.bad_rows == summary.rows > 1 and len(causes) == 1:
         return f"{listed(summary.problems[:1])}\nNone of the {summary.rows:,} rows can be trained."
     if bad and (on_bad_row == "error" or not summary.examples):
         more = f"... and {bad - len(summary.problems):,} more\n" if bad > len(summary.problems) else ""
