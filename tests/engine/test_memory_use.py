@@ -63,7 +63,7 @@ def test_offloading_and_tiles_change_no_loss_and_no_gradient_under_a_strategy(ca
     trainer(*words, "output.dir=plain", "execution.recompute=false", ranks=2).ok()
     said = trainer(*words, *LEAN, ranks=2).ok().err
 
-    assert "in host memory, the MLP in tiles of 16 tokens" in said and set(column("run", "strategy")) == {strategy}
+    assert "to host memory, the MLP in tiles of 16 tokens" in said and set(column("run", "strategy")) == {strategy}
     assert_same_training("run", "plain", tolerance=1e-5)
 
 

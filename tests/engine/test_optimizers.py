@@ -94,6 +94,7 @@ def test_zero_is_refused_and_never_chosen(optimizer):
 
 
 def test_the_plan_counts_each_optimizers_state_and_shards_it_with_fsdp():
+    from trainer.plan.choose import choose_execution
     from trainer.plan.gpus import parse_gpus
     from trainer.plan.memory import Footprint
     from trainer.workflows.preflight.check import find_model, inspect_model
@@ -106,7 +107,9 @@ def test_the_plan_counts_each_optimizers_state_and_shards_it_with_fsdp():
         footprint = Footprint(recipe.changed("training", optimizer=name), sizes, machine, 8, 8)
         assert footprint.state("ddp")["optimizer"] == each * matrices + 8 * (sizes.trainable - matrices)
         large = sizes.model_copy(update={"trainable": 9 * 10**9, "trained_in_matrices": 8 * 10**9})
-        assert Footprint(footprint.recipe, large, machine, 8, 8).choose("auto", 64).strategy.startswith(sharded)
+        assert choose_execution(Footprint(footprint.recipe, large, machine, 8, 8), "auto", 64).strategy.startswith(
+            sharded
+        )
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def row_of(name):
         capabilities_of(real_config(name)),
         empty_model(find_model(schema.Model(name=folder)).config(), torch.float32),
     )
-    assert found.obstacle is None
+    assert found.obstacle is None and found.caches_prefixes
     targets = [group for group in ("attention", "mlp", "experts") if has_target(skeleton, group)]
     assert ("experts" in targets) == any(
         parameter.dim() == 3 and "experts" in key for key, parameter in skeleton.named_parameters()

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from tests.support.oracle import plain_model, round_through_int8, round_through_nf4
+from trainer.batching.partition import Partitioning
 from trainer.data.examples import Tokens
 from trainer.engine.activations import enable_gradient_checkpointing, hold_activations
+from trainer.engine.batches import Batcher
 from trainer.engine.learner import Learner
 from trainer.model import adapters
 from trainer.model.assembly import assemble, scorer_for
@@ -90,6 +92,25 @@ def step_of(learner, examples, share=True):
     loss.backward()
     gradients = {name: parameter.grad.cpu() for name, parameter in learner.trainable_parameters().items()}
     return loss.item(), dict(zip(learner.metrics, figures.tolist(), strict=True)), gradients
+
+
+def cached_step_of(learner, examples, budget):
+    """The loss, the gradients and the work of a step in micro-batches that read their prefixes from the cache."""
+    partitioning = Partitioning(1, budget, True, True, learner.objective.settings.kind.is_paired, 1e9, False, 10**6)
+    work = Batcher(partitioning, learner.objective, rank=0).work(examples)
+    filling, reading, again = work.stages
+    learner.zero_grad()
+    with torch.no_grad():
+        for batch in filling.batches:
+            learner(batch, {}, filling.measure)
+    total = 0
+    for batch in reading.batches:
+        loss, _ = learner(batch, work.counts)
+        loss.backward()
+        total += loss.item()
+    for batch in again.batches:
+        learner(batch, {}, again.measure).backward()
+    return total, {name: value.grad.cpu() for name, value in learner.trainable_parameters().items()}, work
 
 
 def gradients_of(twin, loss):

@@ -1,6 +1,6 @@
 """Lay sequences out as a forest: no padding, and tokens that sequences start with alike are there once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,13 @@ from trainer.data.examples import Tokens
 
 Indexes = NDArray[np.int64]
 
+# A shared token is not computed again, but its keys and values are gathered for each branch, which takes memory.
+GATHERED_TOKEN_SHARE = 1 / 16
+
+
+def _none() -> Indexes:
+    return np.empty(0, dtype=np.int64)
+
 
 @dataclass(frozen=True)
 class Forest:
@@ -17,6 +24,8 @@ class Forest:
 
     Its tokens form segments, one after another. A segment's keys are its whole path: the tokens that it shares with
     earlier segments, then its own. Its queries are the last of those, so causal masks align at the bottom right.
+
+    A path may begin with tokens from the step's prefix cache. Those are numbered after the forest's own.
     """
 
     ids: Indexes  # [tokens]
@@ -32,6 +41,15 @@ class Forest:
     target_sequence: Indexes  # [targets] into the sequences as they were given
     target_trained: NDArray[np.bool_]  # [targets] False for a prompt's token, scored on request
     paths: list[Indexes] = field(default_factory=list)  # each sequence's tokens, in the order given
+    cached: Indexes = field(default_factory=_none)  # [cached tokens] their places in the cache, in rising order
+    # In a forest of prefixes, whose own tokens go into the cache:
+    cached_at: int | None = None  # the place of the first
+    forks: Indexes = field(default_factory=_none)  # the tokens from which other forests go on
+    scored_elsewhere: Indexes = field(default_factory=_none)  # the tokens whose final states other forests use
+
+    def in_cache(self, tokens: Indexes) -> Indexes:
+        """Return the places in the prefix cache of those `tokens` that come from it."""
+        return self.cached[tokens[tokens >= len(self.ids)] - len(self.ids)]
 
 
 def common_start(first: Indexes, second: Indexes) -> int:
@@ -46,20 +64,44 @@ def sorted_by_tokens(sequences: Sequence[Tokens]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda index: sequences[index].token_keys.tobytes())
 
 
-def lay_out(sequences: Sequence[Tokens], share: bool, score_all: Sequence[bool] | None = None) -> Forest:
-    """Lay sequences out as one forest. `score_all` marks those whose untrained tokens are scored too."""
-    order = sorted_by_tokens(sequences) if share else range(len(sequences))
+def computed_from(sequences: Sequence[Tokens], cached: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Yield each sequence's index, in the order of a forest, and the position of its first token of its own.
+
+    `cached` counts the tokens that each reads from the prefix cache.
+    """
+    previous, previous_cached = _none(), 0
+    for index in sorted_by_tokens(sequences):
+        token_keys = sequences[index].token_keys
+        shared = common_start(previous, token_keys) if cached[index] == previous_cached else 0
+        yield index, max(shared, cached[index])
+        previous, previous_cached = token_keys, cached[index]
+
+
+def lay_out(
+    sequences: Sequence[Tokens], share: bool, score_all: Sequence[bool] | None = None, cached: Sequence[Indexes] = ()
+) -> Forest:
+    """Lay sequences out as one forest.
+
+    `score_all` marks those whose untrained tokens are scored too. `cached` has, for each, the places in the prefix
+    cache of its first tokens.
+    """
+    cached = cached or [_none()] * len(sequences)
+    if share:
+        order = list(computed_from(sequences, [len(places) for places in cached]))
+    else:
+        order = [(index, 0) for index in range(len(sequences))]
+    all_cached = np.unique(np.concatenate(cached))
+    all_own = sum(len(sequences[index]) - shared for index, shared in order)
     ids, positions, paths, query_lengths = [], [], [], []
     scored_at, scored_token, scored_sequence, scored_trained = [], [], [], []
-    previous = path = np.empty(0, dtype=np.int64)
-    count, whole_paths = 0, {}
-    for index in order:
+    path, count, whole_paths = _none(), 0, {}
+    for index, shared in order:
         sequence = sequences[index]
-        token_keys = sequence.token_keys
-        shared = common_start(previous, token_keys) if share else 0
         own = len(sequence) - shared
+        if shared == len(cached[index]):
+            path = all_own + np.searchsorted(all_cached, cached[index])
         path = np.concatenate([path[:shared], np.arange(count, count + own)])
-        previous, count, whole_paths[index] = token_keys, count + own, path
+        count, whole_paths[index] = count + own, path
         if own:
             ids.append(sequence.ids[shared:])
             positions.append(np.arange(shared, len(sequence)))
@@ -88,4 +130,5 @@ def lay_out(sequences: Sequence[Tokens], share: bool, score_all: Sequence[bool] 
         target_sequence=np.concatenate(scored_sequence),
         target_trained=np.concatenate(scored_trained),
         paths=[whole_paths[index] for index in range(len(sequences))],
+        cached=all_cached,
     )

@@ -3,6 +3,7 @@
 Every rank computes the same partition, so none needs to be told its share.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
@@ -10,14 +11,13 @@ from itertools import pairwise, zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.batching.forest import common_start, sorted_by_tokens
+from trainer.batching.forest import GATHERED_TOKEN_SHARE, common_start, computed_from, sorted_by_tokens
+from trainer.batching.prefixes import Pack, Unit, pack_with_prefixes
 from trainer.data.examples import Group, StepItem, Tokens
 
-# A shared token is not computed again, but its keys and values are gathered for each branch, which takes memory.
-GATHERED_TOKEN_SHARE = 1 / 16
 _WORTH_PARTING = 1.1  # a group's replies go to different ranks only if that makes the step this much faster
-
-_Unit = Sequence[Tokens]  # sequences that stay in one micro-batch
+_WORTH_CACHING = 1.01  # and prefixes are cached only if that does
+FORWARD_SHARE = 0.5  # of a pass in both directions, at the most: a cached prefix is run forward once more
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Partitioning:
     paired: bool  # an example's sequences must meet in one micro-batch
     crossover: float  # the context at which attention costs a token as much as the rest of the model does
     lockstep: bool = False  # ranks meet in every micro-batch, and so must all run the same number
+    cache_tokens: int = 0  # that a rank's prefix cache holds
+    fork_tokens: int = 0  # what the states of recurrent layers take of those, at each place where sequences leave it
 
     def cost(self, length: NDArray[np.int64]) -> NDArray[np.float64]:
         """Return the cost of a sequence's first `length` tokens."""
@@ -44,12 +46,14 @@ class MicroBatch:
     sequences: list[Tokens]  # for pairs: chosen, rejected, chosen, rejected, ...
     tokens: int  # after sharing
     cost: float
+    cached: Sequence[int] = ()  # how many first tokens of each sequence come from the prefix cache, if any do
+    is_prefixes: bool = False  # it fills that cache. These come first among a rank's, in the order of their passes
 
 
 class _Step:
     """A step's sequences in units that stay together, and how many first tokens any two have in common."""
 
-    def __init__(self, units: Sequence[_Unit], partitioning: Partitioning) -> None:
+    def __init__(self, units: Sequence[Unit], partitioning: Partitioning) -> None:
         self.units, self.sequences = units, [sequence for unit in units for sequence in unit]
         self.starts = np.cumsum([0, *map(len, units)])
         self.lengths = [np.array([len(sequence) for sequence in unit]) for unit in units]
@@ -162,19 +166,61 @@ def _pieces(group: list[Tokens], partitioning: Partitioning) -> list[list[Tokens
     return pieces
 
 
-def _partition_units(units: Sequence[_Unit], partitioning: Partitioning) -> list[list[MicroBatch]]:
+def _partition_units(units: Sequence[Unit], partitioning: Partitioning) -> list[list[MicroBatch]]:
     step = _Step(units, partitioning)
     by_cost = np.argsort([-partitioning.cost(lengths).sum() for lengths in step.lengths], kind="stable").tolist()
-    candidates = [_by_totals(step, by_cost, partitioning)]
+    by_totals = _by_totals(step, by_cost, partitioning)
+    candidates = [by_totals]
     if partitioning.lockstep and partitioning.ranks > 1:
         candidates += [_by_rounds(step, by_cost, partitioning, reluctance) for reluctance in (1, 3)]
-    return min(candidates, key=lambda parts: duration(parts, partitioning))
+    best = min(candidates, key=lambda parts: duration(parts, partitioning))
+    if not partitioning.cache_tokens:
+        return best
+    divisions = [by_totals] if partitioning.ranks == 1 else [by_totals, _by_subtrees(step, partitioning)]
+    limit = duration(best, partitioning) / _WORTH_CACHING
+    for division in divisions:
+        cached = [_with_prefix_cache(micros, partitioning) for micros in division]
+        if any(micro.is_prefixes for micros in cached for micro in micros) and duration(cached, partitioning) < limit:
+            best, limit = cached, duration(cached, partitioning)
+    return best
+
+
+def _with_prefix_cache(micros: list[MicroBatch], partitioning: Partitioning) -> list[MicroBatch]:
+    """Pack one rank's sequences again, so that the prefixes which several micro-batches share are computed once."""
+    if len(micros) < 2:
+        return micros
+    sequences, width = [sequence for micro in micros for sequence in micro.sequences], 2 if partitioning.paired else 1
+    units = [sequences[at : at + width] for at in range(0, len(sequences), width)]
+    prefixes, branches = pack_with_prefixes(
+        units, partitioning.budget, partitioning.cache_tokens, partitioning.fork_tokens
+    )
+
+    def micro_batch(pack: Pack, is_prefixes: bool) -> MicroBatch:
+        indexes, firsts = np.array(list(computed_from(pack.sequences, pack.cached))).T
+        lengths = np.array([len(pack.sequences[index]) for index in indexes])
+        cost = float((partitioning.cost(lengths) - partitioning.cost(firsts)).sum())
+        return MicroBatch(pack.sequences, int((lengths - firsts).sum()), cost, pack.cached, is_prefixes)
+
+    if not prefixes:
+        return micros
+    reading = sorted((micro_batch(pack, False) for pack in branches), key=lambda micro: -micro.cost)
+    return [micro_batch(pack, True) for pack in prefixes] + reading
+
+
+def cache_needed(micros: Sequence[MicroBatch], partitioning: Partitioning) -> int:
+    """Count the tokens of the prefix cache that one rank's micro-batches use."""
+    tokens = sum(micro.tokens for micro in micros if micro.is_prefixes)
+    prefixes = sum(len(micro.sequences) for micro in micros if micro.is_prefixes)
+    return tokens + max(0, 2 * prefixes - 1) * partitioning.fork_tokens  # a tree has no more forks than that
 
 
 def duration(parts: list[list[MicroBatch]], partitioning: Partitioning) -> float:
     """Estimate a step's time: that of the slowest rank, or in lockstep that of the slowest in each round."""
-    costs = [[micro.cost for micro in rank] for rank in parts]
-    return sum(map(max, zip_longest(*costs, fillvalue=0.0))) if partitioning.lockstep else max(map(sum, costs))
+    prefixes = [[micro.cost * (1 + FORWARD_SHARE) for micro in rank if micro.is_prefixes] for rank in parts]
+    branches = [[micro.cost for micro in rank if not micro.is_prefixes] for rank in parts]
+    if partitioning.lockstep:
+        return sum(max(costs) for stage in (prefixes, branches) for costs in zip_longest(*stage, fillvalue=0.0))
+    return max(sum(first) + sum(second) for first, second in zip(prefixes, branches, strict=True))
 
 
 def _by_totals(step: _Step, by_cost: list[int], partitioning: Partitioning) -> list[list[MicroBatch]]:
@@ -182,15 +228,40 @@ def _by_totals(step: _Step, by_cost: list[int], partitioning: Partitioning) -> l
     ranks = _Bins(step, partitioning, partitioning.ranks)
     for unit in by_cost:
         ranks.add(unit, int(np.lexsort((ranks.cost, ranks.cost + ranks.added(unit)[0]))[0]))
-    parts = []
-    for units in ranks.units:
-        bins = _Bins(step, partitioning, 1)
-        for unit in sorted(units, key=lambda unit: step.place[step.starts[unit]]):
-            bins.add(unit, int(np.where(bins.taking(unit), bins.added(unit)[0], np.inf).argmin()))
-            if bins.units[-1]:
-                bins.open(1)
-        parts.append(bins.micro_batches(slice(None)))
-    return parts
+    return [_packed(step, units, partitioning) for units in ranks.units]
+
+
+def _by_subtrees(step: _Step, partitioning: Partitioning) -> list[list[MicroBatch]]:
+    """Give each rank a run of neighbours in the order by tokens, which parts the fewest subtrees."""
+    order = sorted(range(len(step.units)), key=lambda unit: step.place[step.starts[unit]])
+    alone = [(partitioning.cost(step.lengths[unit]) - partitioning.cost(step.inner[unit])).sum() for unit in order]
+    shared = [0, *(common_start(step.units[a][0].token_keys, step.units[b][0].token_keys) for a, b in pairwise(order))]
+    added = alone - partitioning.cost(np.array(shared))
+
+    def runs(most: float) -> list[list[int]]:
+        made: list[list[int]] = []
+        cost = np.inf
+        for unit, own, more in zip(order, alone, added, strict=True):
+            cost += more
+            if cost > most:
+                made.append([])
+                cost = own
+            made[-1].append(unit)
+        return made
+
+    least = bisect_left(range(int(sum(alone)) + 2), True, key=lambda most: len(runs(most)) <= partitioning.ranks)
+    parts = [_packed(step, units, partitioning) for units in runs(least)]
+    return parts + [[] for _ in range(partitioning.ranks - len(parts))]
+
+
+def _packed(step: _Step, units: list[int], partitioning: Partitioning) -> list[MicroBatch]:
+    """Pack one rank's units with their like."""
+    bins = _Bins(step, partitioning, 1)
+    for unit in sorted(units, key=lambda unit: step.place[step.starts[unit]]):
+        bins.add(unit, int(np.where(bins.taking(unit), bins.added(unit)[0], np.inf).argmin()))
+        if bins.units[-1]:
+            bins.open(1)
+    return bins.micro_batches(slice(None))
 
 
 def _by_rounds(

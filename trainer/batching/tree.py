@@ -25,14 +25,35 @@ def in_chunks(forest: Forest, chunk: int) -> tuple[list[int], list[int], Indexes
     return query_lengths, [len(part) for part in keys], np.concatenate(keys)
 
 
+def entries(forest: Forest) -> Indexes:
+    """Return the cached tokens that one of the forest's own follows directly."""
+    before = np.array(list(_tokens_before(forest).values()))
+    return np.unique(before[before >= len(forest.ids)])
+
+
+def _tokens_before(forest: Forest) -> dict[int, int]:
+    """Map each segment's first token to the token that it follows, or to -1."""
+    segments = zip(segment_paths(forest), forest.query_lengths, strict=True)
+    return {int(path[-own]): int(path[-own - 1]) if own < len(path) else -1 for path, own in segments}
+
+
+def _initial_states(forest: Forest) -> dict[int, int]:
+    """Number what a path's own tokens can go on from: nothing, which is -1, and then each of the entries."""
+    return {token: number for number, token in enumerate([-1, *entries(forest).tolist()])}
+
+
 def with_history(forest: Forest, history: int) -> tuple[Indexes, Indexes]:
     """Lay each segment out after the `history` tokens before it, for a convolution without padding.
 
-    Return the tokens in that order, with `len(forest.ids)` where a path has none, and each token's place in the result.
+    Return the tokens in that order, and each token's place in the result. After the forest's own tokens come `history`
+    numbers for a path that has no earlier tokens, and as many for the last cached ones up to each of its entries.
     """
-    nothing = np.full(history, len(forest.ids))
-    parts = zip(segment_paths(forest), forest.query_lengths, strict=True)
-    order = np.concatenate([np.concatenate([nothing, path])[-own - history :] for path, own in parts])
+    tokens, initial, parts = len(forest.ids), _initial_states(forest), []
+    for path, own in zip(segment_paths(forest), forest.query_lengths, strict=True):
+        cached = np.count_nonzero(path >= tokens)
+        first = tokens + history * initial[int(path[cached - 1]) if cached else -1]
+        parts.append(np.concatenate([np.arange(first, first + history), path[cached:]])[-own - history :])
+    order = np.concatenate(parts)
     gaps = history * np.repeat(np.arange(len(forest.query_lengths)), forest.query_lengths)
     return order, np.arange(len(forest.ids)) + gaps
 
@@ -43,7 +64,8 @@ class Level:
 
     starts: Indexes  # [stretches] into the tokens
     lengths: Indexes  # [stretches]
-    parents: Indexes  # [stretches] into the last level; zeros in the first
+    parents: Indexes  # [stretches] into the last level; in the first, 0 or 1 + the number of an entry
+    forks: Indexes  # [forks] the stretches that end in one of the forest's forks
 
     @property
     def tokens(self) -> Indexes:
@@ -52,12 +74,12 @@ class Level:
 
 def levels(forest: Forest, longest: int | None = None) -> list[Level]:
     """Cut the forest at every branch point, and after `longest` tokens, and group the stretches by their depth."""
-    before = {}  # for a segment's first token, the token that it follows, or -1
-    for path, own in zip(segment_paths(forest), forest.query_lengths, strict=True):
-        before[int(path[-own])] = int(path[-own - 1]) if own < len(path) else -1
-    cuts = sorted({*before, *(token + 1 for token in before.values()), len(forest.ids)})
+    before, tokens = _tokens_before(forest), len(forest.ids)
+    branch_points = [token for token in (*before.values(), *forest.forks.tolist()) if token < tokens]
+    cuts = sorted({*before, *(token + 1 for token in branch_points), tokens})
     found: list[list[tuple[int, int, int]]] = []
-    ending_at = {-1: (-1, 0)}  # a stretch's level and its place there, by its last token
+    # A stretch's level and its place there, by its last token:
+    ending_at = {token: (-1, number) for token, number in _initial_states(forest).items()}
     for first, end in pairwise(cuts):
         for start in range(first, end, longest or end):
             length = min(longest or end, end - start)
@@ -66,12 +88,51 @@ def levels(forest: Forest, longest: int | None = None) -> list[Level]:
                 found.append([])
             ending_at[start + length - 1] = depth + 1, len(found[depth + 1])
             found[depth + 1].append((start, length, parent))
-    return [Level(*np.array(level).T.copy()) for level in found]
+    made = []
+    for level in found:
+        starts, lengths, parents = np.array(level).T.copy()
+        made.append(Level(starts, lengths, parents, np.flatnonzero(np.isin(starts + lengths - 1, forest.forks))))
+    return made
 
 
-def subtrees(forest: Forest) -> list[tuple[int, int, int]]:
-    """Return each stretch's start and end, and the end of the tokens that descend from it, which follow it directly."""
+def fork_order(found: list[Level]) -> Indexes:
+    """Return the order that takes the forks of one level after another to that of their tokens."""
+    return np.concatenate([level.starts[level.forks] for level in found]).argsort()
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive keys with no branch point inside, and consecutive queries that attend to them."""
+
+    keys: slice
+    queries: slice
+    is_cached: bool = False  # otherwise the queries begin with the keys' own tokens
+
+
+def stretches(forest: Forest) -> list[Stretch]:
+    """Return each stretch of keys with the tokens that descend from it. Unless it is cached, those follow it."""
     firsts = np.cumsum([0, *forest.query_lengths])
     depths = np.append(forest.positions[firsts[:-1]], 0)
+    depths[:-1][np.array(list(_tokens_before(forest).values())) >= len(forest.ids)] = 0  # the roots of new trees
     spans = sorted((int(s), int(s + n)) for v in levels(forest) for s, n in zip(v.starts, v.lengths, strict=True))
-    return [(a, b, int(firsts[(firsts >= b) & (depths <= forest.positions[b - 1])][0])) for a, b in spans]
+    found = []
+    for start, end in spans:
+        last = int(firsts[(firsts >= end) & (depths <= forest.positions[end - 1])][0])
+        found.append(Stretch(slice(start, end), slice(start, last)))
+    return found + _cached_stretches(forest, firsts.tolist())
+
+
+def _cached_stretches(forest: Forest, firsts: list[int]) -> list[Stretch]:
+    """`firsts` has each segment's first token, and then the number of tokens."""
+    if not len(forest.cached):
+        return []
+    tokens, found = len(forest.ids), []
+    sees = np.zeros((len(forest.query_lengths), len(forest.cached)), bool)
+    for segment, path in enumerate(segment_paths(forest)):
+        sees[segment, path[path >= tokens] - tokens] = True
+    cuts = 1 + np.flatnonzero((sees[:, 1:] != sees[:, :-1]).any(axis=0))
+    for start, end in pairwise([0, *cuts.tolist(), len(forest.cached)]):
+        runs = np.flatnonzero(np.diff(sees[:, start], prepend=False, append=False)).reshape(-1, 2)
+        keys = slice(tokens + start, tokens + end)
+        found += [Stretch(keys, slice(firsts[first], firsts[last]), is_cached=True) for first, last in runs]
+    return found

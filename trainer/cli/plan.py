@@ -60,15 +60,18 @@ def _plan_lines(plan: "Plan") -> list[str]:
     lines = [f"On {plan.hardware}: {plan.strategy}, {plan.dtype}, {choices.describe()}", "Memory of each rank:"]
     parts = plan.memory_gib | {"peak": plan.peak_gib}
     lines += [f"  {name.replace('_', ' '):<17}{gib:8.1f} GiB" for name, gib in parts.items() if gib]
-    lines += [f"  {'in host memory':<17}{plan.host_gib:8.1f} GiB"] * bool(plan.host_gib)
-    on_host = f", and {plan.usable_host_gib:.1f} GiB on the host" * bool(plan.host_gib)
+    on_host = ""
+    if plan.host_gib:
+        lines.append(f"  {'in host memory':<17}{plan.host_gib:8.1f} GiB")
+        on_host = f", and {plan.usable_host_gib:.1f} GiB on the host"
     verdict = "fits" if plan.fits else "does not fit"
     lines.append(f"It {verdict} in the {plan.usable_gib:.1f} GiB that can be used{on_host}.")
     if plan.arithmetic > 1:
         lines.append(f"Recomputation makes the arithmetic {plan.arithmetic:.2f} times as much, on the longest example.")
-    if not plan.fits:
-        lines += ["Any one of these makes it fit:", *(f"  {change}" for change in plan.changes)] * bool(plan.changes)
-        lines += ["No single change makes it fit."] * (not plan.changes)
+    if plan.changes:
+        lines += ["Any one of these makes it fit:", *(f"  {change}" for change in plan.changes)]
+    elif not plan.fits:
+        lines.append("No single change makes it fit.")
     if plan.hours:
         cost = f", {between(plan.cost_usd)} USD" if plan.cost_usd else " (--price adds the cost)"
         lines.append(f"{plan.tokens:,} tokens to compute: {between(plan.hours)} hours{cost}")
@@ -80,6 +83,9 @@ def _plan_lines(plan: "Plan") -> list[str]:
 @click.option("--layers", type=click.IntRange(min=1), help="Build only the first N layers.")
 @click.option("--steps", type=click.IntRange(min=1), default=3, show_default=True, help="Timed, after one that is not.")
 @click.option("--rows", type=click.IntRange(min=1), help="Of data.max_length in a step.  [default: 16k tokens a GPU]")
+@click.option(
+    "--shared-prefix", type=click.IntRange(min=0), default=0, metavar="TOKENS", help="That all rows begin with."
+)
 @click.option("--peak-tflops", type=_positive, metavar="N", help="Of one rank, for a device that is not known.")
 @nproc_option
 @launcher_option
@@ -90,6 +96,7 @@ def bench(
     layers: int | None,
     steps: int,
     rows: int | None,
+    shared_prefix: int,
     peak_tflops: float | None,
     nproc: int | None,
     launcher: str | None,
@@ -110,7 +117,7 @@ def bench(
         from trainer.workflows.bench import bench_recipe
         from trainer.workflows.train import Request
 
-        return Request(bench_recipe(recipe, folder, layers, steps, rows), nproc=nproc, launcher=launcher)
+        return Request(bench_recipe(recipe, folder, layers, steps, rows, shared_prefix), nproc=nproc, launcher=launcher)
 
     def report() -> "Outcome":
         from trainer.launch.outcome import Outcome

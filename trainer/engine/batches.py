@@ -7,8 +7,11 @@ import numpy as np
 from torch import Tensor
 
 from trainer.batching.partition import MicroBatch, Partitioning, partition
+from trainer.batching.prefixes import Pack
 from trainer.data.examples import StepItem, Tokens
-from trainer.model.scorer import Batch
+from trainer.model.prefix_batches import batches_with_cache
+from trainer.model.prefix_cache import PrefixCache
+from trainer.model.scorer import Batch, Scorer
 from trainer.objectives.base import Measure, Objective
 
 _BRANCHES = 16  # enough to reach attention's bound on gathered keys, with eight query heads for each key head
@@ -17,11 +20,12 @@ _ANY_VOCABULARY = 256  # ids below this exist in every model
 
 @dataclass(frozen=True)
 class Stage:
-    """Micro-batches that do not depend on each other. They may depend on those of a step's earlier stages."""
+    """Micro-batches that all run the same kind of pass, in order. Each may use what earlier ones have left."""
 
     batches: list[Batch]  # this rank's
     rounds: int  # the most micro-batches that any rank has
-    measure: Measure | None = None  # takes the objective's place, and runs without a gradient
+    measure: Measure | None = None  # takes the objective's place
+    has_gradient: bool = True  # in training
     results: list[tuple[Batch, Tensor]] = field(default_factory=list)  # what `measure` has returned so far
 
 
@@ -35,6 +39,7 @@ class Work:
     tokens: int
     computed_tokens: int
     attended_pairs: float
+    cache: PrefixCache | None = None  # this rank's, where its micro-batches share prefixes
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,10 @@ class Batcher:
 
     def work(self, examples: Sequence[StepItem], step: int = 0) -> Work:
         parts = partition(self.objective.computed(examples), self.partitioning)
+        stages, cache = self._stages(parts, step)
         return Work(
-            stages=[self._stage(parts, step)],
+            stages=stages,
+            cache=cache,
             examples=examples,
             counts=self.objective.counts(examples),
             tokens=sum(len(sequence) for example in examples for sequence in example),
@@ -56,10 +63,26 @@ class Batcher:
         )
 
     def measuring(self, examples: Sequence[StepItem], measure: Measure) -> Stage:
-        return replace(self._stage(partition(examples, self.partitioning)), measure=measure)
+        (stage,), _ = self._stages(partition(examples, replace(self.partitioning, cache_tokens=0)))
+        return replace(stage, measure=measure, has_gradient=False)
 
-    def _stage(self, parts: Sequence[Sequence[MicroBatch]], step: int = 0) -> Stage:
-        return Stage([self._batch(micro.sequences, step) for micro in parts[self.rank]], max(1, *map(len, parts)))
+    def _stages(self, parts: Sequence[Sequence[MicroBatch]], step: int = 0) -> tuple[list[Stage], PrefixCache | None]:
+        """Return the objective's stage, between the two passes over the cached prefixes if there are any."""
+        prefixes = [Pack(micro.sequences, list(micro.cached)) for micro in parts[self.rank] if micro.is_prefixes]
+        branches = [Pack(micro.sequences, list(micro.cached)) for micro in parts[self.rank] if not micro.is_prefixes]
+        if prefixes:
+            filling, reading, cache = batches_with_cache(
+                prefixes, branches, self.objective.score_all, (self.seed, step)
+            )
+        else:
+            filling, reading, cache = [], [self._batch(pack.sequences, step) for pack in branches], None
+        own = Stage(reading, max(1, *(sum(not micro.is_prefixes for micro in micros) for micros in parts)))
+        rounds = max(sum(micro.is_prefixes for micro in micros) for micros in parts)
+        if not (rounds if self.partitioning.lockstep else filling):
+            return [own], None
+        first = Stage(filling, rounds, self.objective.fill_prefix_cache, has_gradient=False)
+        last = Stage(filling[::-1], rounds, Scorer.run_prefixes)
+        return [first, own, last], cache
 
     def _batch(self, sequences: Sequence[Tokens], step: int = 0, made_up: bool = False) -> Batch:
         packs, share = self.partitioning.packs, self.partitioning.share
@@ -71,7 +94,7 @@ class Batcher:
         Its examples share nothing, so that it has the most tokens. Short branches off the end of the longest one then
         make attention gather as many keys as it ever does at a time.
         """
-        (micros,) = partition(longest_examples, replace(self.partitioning, ranks=1, share=False))
+        (micros,) = partition(longest_examples, replace(self.partitioning, ranks=1, share=False, cache_tokens=0))
         sequences = max(micros, key=lambda micro: micro.tokens).sequences
         if self.partitioning.share:
             sequences = [_with_token(sequence, 0, index) for index, sequence in enumerate(sequences)]

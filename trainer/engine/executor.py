@@ -27,7 +27,9 @@ class StepExecutor:
         """Add up the gradients, if the learner is training. Return the loss and the metrics, over all ranks."""
         self.learner.objective.before_step(work.examples, self.measure)
         defined = self.learner.metrics
-        sums = self._run_stages(work.stages, counts)
+        sums = self._run_stages([stage for stage in work.stages if self._is_needed(stage)], counts)
+        if work.cache is not None:
+            work.cache.slots.clear()
         values = dict(zip(defined, self._control.world.total(sums.tolist()), strict=True))
         loss = sum(
             values[name] * metric.weight
@@ -59,18 +61,21 @@ class StepExecutor:
         """Return this rank's share of each metric. A signal ends the run between two rounds, on all ranks."""
         sums = torch.zeros(len(self.learner.metrics), dtype=torch.float64, device=self.learner.device)
         rounds = [(stage, index) for stage in stages for index in range(self._rounds(stage))]
-        last_with_gradient = max((at for at, (stage, _) in enumerate(rounds) if stage.measure is None), default=None)
+        last_with_gradient = max((at for at, (stage, _) in enumerate(rounds) if stage.has_gradient), default=None)
         gave_up = False
         for at, (stage, index) in enumerate(rounds):
             gave_up = self._is_signalled()
             if gave_up:
                 break
             batch = stage.batches[index] if index < len(stage.batches) else self.batcher.idle()
-            if stage.measure is None:
+            if stage.has_gradient:
                 self.strategy.before_micro_batch(last=at == last_with_gradient)
+            if stage.measure is None:
                 means = self.forward_backward(batch, counts)
                 if not batch.made_up:
                     sums += means
+            elif stage.has_gradient:
+                self.strategy.backward(self.strategy.module(batch, {}, stage.measure))
             else:
                 with torch.no_grad():
                     value = self.strategy.module(batch, {}, stage.measure)
@@ -80,6 +85,10 @@ class StepExecutor:
         if self._control.world.largest(gave_up):
             self._control.end_on_signal()
         return sums
+
+    def _is_needed(self, stage: Stage) -> bool:
+        """An evaluation leaves out the stage that is there only for its backward pass."""
+        return self.learner.training or stage.measure is None or not stage.has_gradient
 
     def _rounds(self, stage: Stage) -> int:
         return stage.rounds if self.batcher.partitioning.lockstep else max(len(stage.batches), 1)

@@ -13,8 +13,8 @@ from trainer.generation.replies import ReplyFormat
 from trainer.model.loading.source import ModelSource
 from trainer.plan.machine import Machine
 from trainer.plan.memory import Choices, Footprint
+from trainer.plan.partitioning import chosen_partitioning
 from trainer.plan.sizes import Sizes
-from trainer.plan.strategies import sharding_of
 from trainer.recipe.schema import Recipe
 
 
@@ -53,21 +53,10 @@ class Job(BaseModel):
         return open_corpus(self.recipe, self.train, self.held_out)
 
     def partitioning(self) -> Partitioning:
-        return partitioning_for(
-            self.recipe, self.sizes, self.choices.strategy, self.choices.micro_batch_tokens, self.ranks
-        )
+        return chosen_partitioning(self.recipe, self.sizes, self.choices, self.ranks)
+
+    def prefix_cache_bytes(self) -> int:
+        return round(Footprint(self.recipe, self.sizes, self.machine, self.ranks, 1).prefix_cache_bytes(self.choices))
 
     def predicted_peak(self, tokens: int) -> float:
         return Footprint(self.recipe, self.sizes, self.machine, self.ranks, 1).peak(self.choices, tokens)
-
-
-def partitioning_for(recipe: Recipe, sizes: Sizes, strategy: str, budget: int, ranks: int) -> Partitioning:
-    return Partitioning(
-        ranks=ranks,
-        budget=budget,
-        share=recipe.execution.share_prefixes and sizes.packs,
-        packs=sizes.packs,
-        paired=recipe.trains_on_pairs,
-        crossover=sizes.crossover,
-        lockstep=sharding_of(strategy).lockstep,
-    )

@@ -130,7 +130,10 @@ class Loop:
                 self.executor.forward_backward(self.batcher.idle(), counts)
                 self.learner.objective.evaluation_notes(job.source)  # or the first real one would show these
                 self.strategy.module.train()
+        # The largest micro-batch may run while the prefix cache is full.
+        cache = torch.zeros(job.prefix_cache_bytes(), dtype=torch.uint8, device=self.world.device)
         self.executor.forward_backward(largest, counts)
+        del cache
         self.strategy.update(learning_rate=0.0)
         if self.world.is_main:
             predicted = job.predicted_peak(largest.tokens) / 2**30

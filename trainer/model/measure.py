@@ -1,5 +1,6 @@
 """Read the sizes that decide memory and cost off a model on the meta device."""
 
+import math
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from trainer.console import warn
 from trainer.data.examples import Tokens
 from trainer.model import experts
 from trainer.model.activations.tiling import tileable
+from trainer.model.attention.latent import caches_latents, latent_attentions
 from trainer.model.attention.selection import Heads, layer_configs
 from trainer.model.capabilities import capabilities_of
 from trainer.model.scorer import Batch, Scorer
@@ -68,6 +70,8 @@ def measure(model: Any, parameters: int, dtype: torch.dtype) -> Sizes:
         active=active,
         attention_width=width,
         cached=cached_values(config) if on_forests else 2 * count * hidden,
+        prefix_values=_prefix_values(model, hidden) if capabilities_of(model.config).caches_prefixes else 0,
+        fork_values=_fork_values(layers),
         windows=_windows(config, count),
         kept_bytes=kept,
         mlp_bytes=mlp,
@@ -75,6 +79,26 @@ def measure(model: Any, parameters: int, dtype: torch.dtype) -> Sizes:
         packs=on_forests,
         full_logits=not on_forests,
     )
+
+
+def _prefix_values(model: Any, hidden: int) -> int:
+    """Count the numbers that the prefix cache keeps of a token: keys and values or their latents, and a final state."""
+    latent = [attention for attention in latent_attentions(model) if caches_latents(attention)]
+    if latent:
+        return hidden + sum(attention.kv_lora_rank + attention.qk_rope_head_dim for attention in latent)
+    config, layers = model.config.get_text_config(), len(blocks(model))
+    return hidden + cached_values(config) * (len(_windows(config, layers)) or layers) // layers
+
+
+def _fork_values(layers: list[nn.Module]) -> int:
+    """Count the numbers in the states of all convolutions, delta rules and Mamba scans."""
+    total = 0
+    for module in (module for layer in layers for module in layer.modules()):
+        if isinstance(module, nn.Conv1d):
+            total += module.weight.numel()
+        for sizes in (("num_v_heads", "head_k_dim", "head_v_dim"), ("num_heads", "head_dim", "ssm_state_size")):
+            total += math.prod(getattr(module, size, 0) for size in sizes)
+    return total
 
 
 def _windows(config: Any, layers: int) -> list[int]:

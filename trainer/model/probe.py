@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.batching.prefixes import pack_with_prefixes
 from trainer.data.examples import Tokens
 from trainer.model.attention.forest import NAME, UnsupportedError
 from trainer.model.attention.kernels import Options
@@ -24,6 +25,7 @@ from trainer.model.attention.modified import Modified, tiled
 from trainer.model.capability_record import Capabilities
 from trainer.model.loading.classes import auto_class, has_own_code
 from trainer.model.miniature.build import miniature_config
+from trainer.model.prefix_batches import batches_with_cache
 from trainer.model.recurrent.seam import carry_state_along_forests
 from trainer.model.scorer import Batch, Scorer
 from trainer.model.structure import decoder_of, routers
@@ -91,6 +93,49 @@ def _sequences() -> list[Tokens]:
     return [Tokens(ids, np.arange(len(ids)) > 2) for ids in rows]
 
 
+class _Oracle:
+    """Holds plain transformers' log-probabilities, and the gradients of their product with `upstream`."""
+
+    def __init__(self, model: Any, expected: Tensor) -> None:
+        self._model, self._expected, self.upstream = model, expected.detach(), torch.randn_like(expected)
+        self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self._gradients = torch.autograd.grad(
+            expected, list(self._parameters.values()), self.upstream, materialize_grads=True
+        )
+
+    def require_same(self, got: Tensor) -> None:
+        """Compare log-probabilities, and the gradients that their backward passes have left in the model."""
+        worst = float((got.detach() - self._expected).abs().max())
+        if not worst < _TOLERANCE:
+            raise UnsupportedError(f"on a miniature of it, a forest changes a log-probability by {worst:.2g}")
+        floor = 1e-3 * max(float(gradient.norm()) for gradient in self._gradients)
+        for (name, parameter), theirs in zip(self._parameters.items(), self._gradients, strict=True):
+            difference = theirs if parameter.grad is None else parameter.grad - theirs
+            share = float(difference.norm() / (theirs.norm() + floor))
+            if not share < 5 * _TOLERANCE:
+                raise UnsupportedError(f"on a miniature of it, a forest changes the gradient of {name} by {share:.0%}")
+        self._model.zero_grad()
+
+
+def _follows_a_prefix_cache(scorer: Scorer, sequences: list[Tokens], oracle: _Oracle) -> bool:
+    """Run each sequence in a micro-batch of its own, with their nested prefixes from the cache."""
+    packs = pack_with_prefixes([[tokens] for tokens in sequences], budget=1, cache_tokens=1000, fork_tokens=0)
+    filling, reading, _ = batches_with_cache(*packs)
+    try:
+        with torch.no_grad():
+            for batch in filling:
+                scorer.run_prefixes(batch, _CPU)
+        scores = {id(batch.given[0]): scorer(batch, _CPU)[0] for batch in reading}
+        got = torch.cat([scores[id(tokens)] for tokens in sequences])
+        (got @ oracle.upstream).backward()
+        for batch in reversed(filling):
+            scorer.run_prefixes(batch, _CPU).backward()
+        oracle.require_same(got)
+    except Exception:  # as in `probe`; the model then shares within a micro-batch alone
+        return False
+    return True
+
+
 def _compare(config: Any, model: Any) -> Capabilities:
     sequences, decoder = _sequences(), decoder_of(model)
     routed = bool(getattr(decoder.config, "router_aux_loss_coef", 0))
@@ -127,10 +172,11 @@ def _compare(config: Any, model: Any) -> Capabilities:
     scorer.modified_kernel = noting
     scorer.balancing_weight = 0.0
     batch = Batch(sequences, packed=True, share=True)
+    oracle = _Oracle(model, expected)
     got = scorer(batch, _CPU)[0][batch.target_sequence.argsort(kind="stable")]
-    if not (worst := float((got - expected).abs().max())) < _TOLERANCE:
-        raise UnsupportedError(f"on a miniature of it, a forest changes a log-probability by {worst:.2g}")
-    _require_same_gradients(model, got, expected)
+    (got @ oracle.upstream).backward()
+    oracle.require_same(got)
+    found = replace(found, caches_prefixes=_follows_a_prefix_cache(scorer, sequences, oracle))
     if found.balances_routers:
         scorer.balancing_weight, scorer.training = 1.0, True
         weights = [tokens.targets for tokens in sequences]
@@ -165,16 +211,6 @@ def _head_of(config: Any, model: Any, final: Tensor, logits: Tensor) -> Any:
         if ours.shape == logits.shape and (ours - logits).norm() < 1e-5 * logits.norm():
             return read
     raise UnsupportedError("it does more to its logits than scale and cap them")
-
-
-def _require_same_gradients(model: Any, got: Tensor, expected: Tensor) -> None:
-    names, parameters = zip(*((name, p) for name, p in model.named_parameters() if p.requires_grad), strict=True)
-    upstream = torch.randn_like(expected)
-    ours, theirs = (torch.autograd.grad(side, parameters, upstream, materialize_grads=True) for side in (got, expected))
-    floor = 1e-3 * max(float(gradient.norm()) for gradient in theirs)
-    for name, first, second in zip(names, ours, theirs, strict=True):
-        if not (share := float((first - second).norm() / (second.norm() + floor))) < 5 * _TOLERANCE:
-            raise UnsupportedError(f"on a miniature of it, a forest changes the gradient of {name} by {share:.0%}")
 
 
 def _fp32_routers(model: Any) -> tuple[str, ...]:

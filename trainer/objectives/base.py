@@ -61,6 +61,13 @@ class Objective(nn.Module, ABC):
     def before_step(self, examples: Sequence[StepItem], measure: MeasureAll) -> None:
         """Compute what `sums` needs to know of the whole step, or of the part of an evaluation, that comes next."""
 
+    def frozen_passes(self, scorer: Scorer, batch: Batch, device: torch.device) -> None:
+        """Run cached prefixes through each model that `sums` runs beside the trained one."""
+
+    def fill_prefix_cache(self, scorer: Scorer, batch: Batch, device: torch.device) -> Tensor:
+        self.frozen_passes(scorer, batch, device)
+        return scorer.run_prefixes(batch, device)
+
     def final_files(self, values: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
         """Return the safetensors files that hold its parameters in final/, given their whole `values` by name."""
         return {"objective.safetensors": values} if values else {}
@@ -131,7 +138,17 @@ def reference_scores(scorer: Scorer, batch: Batch, device: torch.device, tempera
                 return scorer.frozen(batch, device, temperature)[0]
         raise UnfitError("The objective needs the base model, which a full fine-tune changes. Set adapter.type=lora.")
     with torch.no_grad(), as_reference(scorer.model):
-        return scorer(batch, device, temperature)[0]
+        return scorer(batch, device, temperature, is_reference=True)[0]
+
+
+def run_reference_prefixes(scorer: Scorer, batch: Batch, device: torch.device) -> None:
+    """Fill the prefix cache for `reference_scores`."""
+    if hasattr(scorer.model, "peft_config"):
+        with as_reference(scorer.model):
+            scorer.run_prefixes(batch, device, is_reference=True)
+    else:
+        assert scorer.frozen is not None
+        scorer.frozen.run_prefixes(batch, device)
 
 
 def log_ratios(scorer: Scorer, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | None]:

@@ -13,6 +13,10 @@ class Distill(Objective):
         super().__init__(settings)
         self.metrics = {"divergence": Metric("target_tokens", 1.0), "entropy": Metric("target_tokens")}
 
+    def frozen_passes(self, scorer: Scorer, batch: Batch, device: torch.device) -> None:
+        assert scorer.frozen is not None
+        scorer.frozen.run_prefixes(batch, device)
+
     def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
         divergence, entropy, balancing = scorer.divergence(batch, device, self.settings.beta, self.settings.temperature)
         return {"divergence": divergence, "entropy": entropy}, balancing

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from trainer.launch.control import RunControl
 from trainer.model.scorer import Batch, Scorer
-from trainer.objectives.base import REWARDS, MeasureAll, Metric, Objective, log_ratios, reward_sums
+from trainer.objectives.base import (
+    REWARDS,
+    MeasureAll,
+    Metric,
+    Objective,
+    log_ratios,
+    reward_sums,
+    run_reference_prefixes,
+)
 from trainer.objectives.reference import CachedReference
 from trainer.recipe import objectives
 
@@ -31,6 +39,10 @@ class Dpo(Objective):
     def write_cache(self, checkpoint: Path) -> None:
         if self._cached:
             self._cached.cache.write(checkpoint)
+
+    def frozen_passes(self, scorer: Scorer, batch: Batch, device: torch.device) -> None:
+        if not self._cached:
+            run_reference_prefixes(scorer, batch, device)
 
     def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
         if self._cached:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainer.data.examples import Group, StepItem
 from trainer.model.scorer import Batch, Scorer, to_device
-from trainer.objectives.base import Metric, Objective, per_sequence, reference_scores
+from trainer.objectives.base import Metric, Objective, per_sequence, reference_scores, run_reference_prefixes
 from trainer.recipe import objectives
 
 _LARGEST_WEIGHT = 3.0  # TRL's vllm_importance_sampling_clip_max
@@ -48,6 +48,10 @@ class Grpo(Objective):
             if replies:
                 kept.append(Group(replies))
         return kept
+
+    def frozen_passes(self, scorer: Scorer, batch: Batch, device: torch.device) -> None:
+        if self.settings.beta:
+            run_reference_prefixes(scorer, batch, device)
 
     def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
         temperature = self.settings.temperature

@@ -13,7 +13,7 @@ from trainer.batching.mismatch import mismatched
 from trainer.data.examples import StepItem
 from trainer.launch.control import RunControl
 from trainer.model.scorer import Batch, Scorer, to_device
-from trainer.objectives.base import MeasureAll, Metric, Objective, log_ratios
+from trainer.objectives.base import MeasureAll, Metric, Objective, log_ratios, run_reference_prefixes
 from trainer.recipe import objectives
 
 
@@ -44,6 +44,9 @@ class Kto(Objective):
     def counts(self, examples: Sequence[StepItem]) -> dict[str, int]:
         bad = sum(not sequence.desirable for (sequence,) in examples)
         return super().counts(examples) | {"good_answers": len(examples) - bad, "bad_answers": bad}
+
+    def frozen_passes(self, scorer: Scorer, batch: Batch, device: torch.device) -> None:
+        run_reference_prefixes(scorer, batch, device)
 
     def sums(self, scorer: Scorer, batch: Batch, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None]:
         settings, kl = self.settings, max(self.baseline, 0.0)

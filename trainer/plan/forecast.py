@@ -1,11 +1,12 @@
 """A run's memory, time and cost on given hardware, and what to change if it does not fit."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
+from trainer.plan.choose import CostModel, choose_execution, without_data
 from trainer.plan.gpus import NODE, peak_operations
 from trainer.plan.memory import Choices, Footprint
 from trainer.plan.strategies import sharding_of
@@ -25,7 +26,7 @@ class Load:
     tokens: float | None = None  # computed ones
     targets: float = 0
     pairs: float = 0  # of a query and a key
-    cost: Callable[[str, int], float] = lambda *_: 1.0
+    cost: CostModel = without_data
     steps: float = 0
 
 
@@ -41,6 +42,7 @@ class Plan(BaseModel):
     keeps_attention: bool
     offloads: bool = False
     tile_tokens: int | None = None
+    prefix_cache_tokens: int = 0
     arithmetic: float = 1.0  # for the longest example, over that with nothing recomputed
     host_gib: float = 0.0  # of each rank, as is the next
     usable_host_gib: float = 0.0
@@ -57,7 +59,7 @@ class Plan(BaseModel):
 
 def _fitted(footprint: Footprint, strategy: str, load: Load) -> tuple[Choices, int, bool]:
     """Return the choices, the tokens of their largest micro-batch, and whether that fits."""
-    choices = footprint.choose(strategy, load.longest, load.cost)
+    choices = choose_execution(footprint, strategy, load.longest, load.cost)
     tokens = footprint.largest_micro_batch(choices.micro_batch_tokens, load.longest)
     return choices, tokens, footprint.fits(choices, tokens) and not footprint.shortfall(choices.strategy)
 

@@ -26,6 +26,8 @@ class Sizes(BaseModel):
     active: int = 0  # parameters of the layers that one token passes through
     attention_width: int = 1  # heads × their size
     cached: int = 1  # keys and values that generation keeps of a token, in all layers
+    prefix_values: int = 0  # that the prefix cache keeps of a token; 0 where the model cannot use it
+    fork_values: int = 0  # that it keeps of the recurrent layers' states, where sequences leave it
     windows: list[int] = []  # of each layer that has attention; 0 where it sees all earlier tokens
     kept_bytes: float = 0  # for the backward pass, by the mean layer, for each token
     mlp_bytes: float = 0  # of those, by the parts that can be run in tiles of tokens

@@ -40,8 +40,16 @@ def _write_random_model(source: ModelSource, folder: Path, layers: int | None) -
     return text
 
 
-def bench_recipe(recipe: Recipe, folder: Path, layers: int | None, steps: int, rows: int) -> Recipe:
-    """Write a random model and data to `folder`. Each step has `rows` examples of data.max_length tokens."""
+def bench_recipe(recipe: Recipe, folder: Path, layers: int | None, steps: int, rows: int, shared: int = 0) -> Recipe:
+    """Write a random model and data to `folder`. Each step has `rows` examples of data.max_length tokens.
+
+    All rows begin with the same `shared` tokens, which are not trained.
+    """
+    if shared and (shared >= recipe.data.max_length or recipe.objective.kind.name != "sequence"):
+        raise UnfitError(
+            f"--shared-prefix must be below data.max_length ({recipe.data.max_length:,}), and needs an objective that "
+            "trains on whole rows, such as sft."
+        )
     source, model = find_architecture(recipe.model), folder / "model"
     text = _write_random_model(source, model, layers)
     if teacher := teacher_architecture(recipe, source):
@@ -54,9 +62,11 @@ def bench_recipe(recipe: Recipe, folder: Path, layers: int | None, steps: int, r
     def words(count: int) -> str:
         return " ".join(generator.choice(_SYLLABLES, count))
 
+    prefix = generator.integers(text.vocab_size, size=shared).tolist()
     with (folder / "rows.jsonl").open("w") as file:
         for number in range(rows * (steps + 1)):
-            row: dict[str, Any] = {"input_ids": generator.integers(text.vocab_size, size=length).tolist()}
+            own = generator.integers(text.vocab_size, size=length - shared).tolist()
+            row: dict[str, Any] = {"input_ids": prefix + own, "labels": [-100] * shared + own}
             if sides := recipe.objective.kind.sides:  # cut to length when they are prepared
                 row = {"prompt": words(prompt_length)} | {side: words(length) for side in sides}
             if recipe.objective.sampling:  # random weights then write replies of the full length

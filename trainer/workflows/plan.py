@@ -6,17 +6,18 @@ from trainer.batching.partition import partition
 from trainer.batching.schedule import Schedule
 from trainer.data import sources
 from trainer.data.corpus import open_corpus
-from trainer.engine.job import partitioning_for
 from trainer.engine.strategies.zero_config import users_config
 from trainer.errors import UnfitError
 from trainer.launch.topology import Topology
 from trainer.model.loading.source import find_architecture, find_model
 from trainer.model.loading.teacher import teacher_architecture
+from trainer.plan.choose import choose_execution
 from trainer.plan.forecast import Load, Plan, make_plan
 from trainer.plan.gpus import parse_gpus
 from trainer.plan.machine import Machine, this_machine
 from trainer.plan.memory import Footprint
 from trainer.plan.optimizers import require_pairing
+from trainer.plan.partitioning import chosen_partitioning, cost_model
 from trainer.recipe.objectives import Sampling
 from trainer.recipe.schema import Recipe
 from trainer.storage import buckets, hub
@@ -25,7 +26,6 @@ from trainer.workflows.preflight.check import (
     inspect_model,
     longest_example,
     prepare_data,
-    step_cost,
     with_batch_size,
     with_examples_per_step,
 )
@@ -96,9 +96,9 @@ def _prepared_load(footprint: Footprint, strategy: str) -> tuple[Footprint, Load
     recipe = with_examples_per_step(recipe, corpus)
     footprint = replace(footprint, recipe=recipe)
     schedule, longest = Schedule.of(recipe, len(corpus.train)), longest_example(recipe, corpus)
-    cost = step_cost(recipe, sizes, corpus, footprint.ranks)
-    choices = footprint.choose(strategy, longest, cost)
-    partitioning = partitioning_for(recipe, sizes, choices.strategy, choices.micro_batch_tokens, footprint.ranks)
+    cost = cost_model(recipe, sizes, corpus, footprint.ranks)
+    choices = choose_execution(footprint, strategy, longest, cost)
+    partitioning = chosen_partitioning(recipe, sizes, choices, footprint.ranks)
     sampled = min(_STEPS_SAMPLED, schedule.steps, schedule.steps_per_epoch)
     examples = tokens = targets = pairs = 0.0
     for step in range(1, sampled + 1):

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainer.model.attention.saved_tensors import SavedInputs
 from trainer.model.structure import feed_forwards, token_mixers
 
 
@@ -29,9 +30,12 @@ class _ScoredOnly:
         return (arguments[0].index_select(-2, self._scored),) if self._selected and self._scored is not None else None
 
     def spread(self, _: nn.Module, arguments: object, output: Any) -> Any:
-        if not self._selected:
-            return None
         rows = output[0] if isinstance(output, tuple) else output
+        if not self._selected:
+            # A recomputation stops at the last tensor that was saved. Under ZeRO-3 it must stop at the same place as
+            # on a rank that does select, or that one would gather weights alone.
+            SavedInputs((rows,))
+            return None
         whole = rows.new_zeros((*rows.shape[:-2], self._tokens, rows.shape[-1])).index_add(-2, self._scored, rows)
         return (whole, *output[1:]) if isinstance(output, tuple) else whole
 

@@ -13,14 +13,16 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainer.batching.forest import Forest
-from trainer.batching.tree import in_chunks, subtrees
+from trainer.batching.tree import in_chunks, stretches
 from trainer.errors import TrainerError
 from trainer.model.activations.offload import keep
 from trainer.model.attention import by_stretch
 from trainer.model.attention.kernels import Kernel, Options, Segments, sdpa, to_device
+from trainer.model.attention.latent import caches_latents
 from trainer.model.attention.modified import Modified, tiled
 from trainer.model.attention.saved_tensors import Attend, Gather, attend_in_groups, stand_in
 from trainer.model.precision import compute_dtype
+from trainer.model.prefix_cache import CacheAccess
 
 NAME = "forest"
 _HARMLESS = {"position_ids", "use_cache", "output_router_logits", "output_hidden_states", "return_dict"}
@@ -43,6 +45,7 @@ class Paths:
     modified_kernel: Kernel = tiled  # for layers with a soft cap or sinks
     delta_rule: Callable[..., Tensor] | None = None  # for linear attention, in place of the plain form
     scored: Tensor | None = None  # the tokens whose final states are used, unless that is nearly all
+    cache: CacheAccess | None = None  # where the forest reads or writes the prefix cache
     views: dict[Hashable, Any] = field(default_factory=dict)
 
     def view(self, key: Hashable, make: Callable[[Forest], View]) -> View:
@@ -131,6 +134,8 @@ def forest_attention(
     _require_known(attention_mask, others)
     dtype = compute_dtype(query)
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    if paths.cache is not None and not caches_latents(module):
+        key, value = paths.cache.extend((module, "keys"), key), paths.cache.extend((module, "values"), value)
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         query = query * _temperature_correction(module, paths).to(dtype)
     window = sliding_window
@@ -145,7 +150,7 @@ def forest_attention(
         paths = replace(paths, kernel=paths.modified_kernel)
     shares = paths.kernel is sdpa and paths.keys is not None and paths.forest is not None
     if shares and by_stretch.fits(query, value, options, max(paths.segments.key_lengths)):
-        paths = replace(paths, keys=None, kernel=partial(by_stretch.attend, paths.view("subtrees", subtrees)))
+        paths = replace(paths, keys=None, kernel=partial(by_stretch.attend, paths.view("stretches", stretches)))
     return paths.attend(module, query, key, value, options).unsqueeze(0), None
 
 

@@ -17,6 +17,7 @@ from trainer.batching.forest import Forest
 from trainer.batching.tree import levels
 from trainer.model.attention.forest import Paths
 from trainer.model.attention.kernels import to_device
+from trainer.model.recurrent.cached import initial_states, write_states
 
 _CHUNK = {"cuda": 64}  # tokens; 32 elsewhere
 
@@ -30,8 +31,9 @@ def plain(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
     """Work in fp32 on chunks of tokens: first inside all chunks at once, then from each depth's states to the next."""
     device, size = query.device, _CHUNK.get(query.device.type, 32)
 
-    def lay_out(forest: Forest) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
-        found = levels(forest, size)
+    found = paths.view(("scans", size), lambda forest: levels(forest, size))
+
+    def lay_out(_: Forest) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
         starts, lengths = (
             np.concatenate(part)[:, None] for part in zip(*((v.starts, v.lengths) for v in found), strict=True)
         )
@@ -69,7 +71,7 @@ def plain(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
         decays = _exp(decay), _exp(decay[:, :, -1:] - decay)
         by_level = zip(*(part.split([len(level) for level in parents]) for part in (*parts, *decays)), strict=True)
 
-        outputs, state = [], None
+        outputs, at_forks, state = [], [], initial_states(paths, key, value, decay, beta)
         for depth, (queries, keys, values, reads, writes, from_start, to_end) in enumerate(by_level):
             if state is not None:
                 state = state.index_select(0, parents[depth])
@@ -78,12 +80,14 @@ def plain(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
             outputs.append(reads @ written)
             if state is not None:
                 outputs[-1] = torch.addcmul(outputs[-1], queries @ state, from_start, value=1 / width)
-            if depth + 1 < len(parents):
+            forks = found[depth].forks
+            if depth + 1 < len(parents) or len(forks):
                 added = keys.mT @ (written * (to_end * width**-0.5))
                 state = added if state is None else torch.addcmul(added, state, from_start[:, :, -1:])
-    return (
-        torch.cat([output.transpose(1, 2) for output in outputs]).flatten(0, 1).index_select(0, places).to(query.dtype)
-    )
+                if len(forks):
+                    at_forks.append(state.index_select(0, to_device(forks, device)))
+    joined = torch.cat([output.transpose(1, 2) for output in outputs]).flatten(0, 1).index_select(0, places)
+    return write_states(paths, found, at_forks, joined.to(query.dtype))
 
 
 def recomputed(*inputs: Any) -> Tensor:
@@ -95,10 +99,9 @@ def by_levels(
     kernel: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, paths: Paths
 ) -> Tensor:
     """Call `kernel`, which takes what flash-linear-attention's does, once for each depth of the forest."""
-    device = query.device
+    device, found = query.device, paths.view("scans", levels)
 
-    def lay_out(forest: Forest) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor, Tensor]:
-        found = levels(forest)
+    def lay_out(_: Forest) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor, Tensor]:
         order = np.concatenate([level.tokens for level in found])
         bounds = [torch.as_tensor(np.cumsum([0, *level.lengths])) for level in found]
         steps = [(to_device(v.parents, device), to_device(b, device), b) for v, b in zip(found, bounds, strict=True)]
@@ -110,18 +113,20 @@ def by_levels(
         *(x.index_select(0, order)[None].split(counts, 1) for x in (query, key, value, decay, beta)), strict=True
     )
     outputs: list[Tensor] = []
-    state = None
-    for parts, (parents, bounds, bounds_on_host) in zip(inputs, steps, strict=True):
+    at_forks, state = [], initial_states(paths, key, value, decay, beta)
+    for level, parts, (parents, bounds, bounds_on_host) in zip(found, inputs, steps, strict=True):
         output, state = kernel(
             *parts,
             initial_state=None if state is None else state.index_select(0, parents),
-            output_final_state=len(outputs) + 1 < len(steps),
+            output_final_state=level is not found[-1] or len(level.forks) > 0,
             use_qk_l2norm_in_kernel=True,
             cu_seqlens=bounds,
             cu_seqlens_cpu=bounds_on_host,
         )
         outputs.append(output[0])
-    return torch.cat(outputs).index_select(0, places)
+        if len(level.forks):
+            at_forks.append(state.index_select(0, to_device(level.forks, device)))
+    return write_states(paths, found, at_forks, torch.cat(outputs).index_select(0, places))
 
 
 def flash_linear(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, paths: Paths) -> Tensor:

@@ -1,12 +1,10 @@
 """Check the recipe, the model, the machine and the data, the quickest first, before any weight is fetched."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 from pydantic import Field
 
-from trainer.batching.partition import duration, partition
 from trainer.batching.savings import sharing_saves
 from trainer.batching.schedule import Schedule
 from trainer.console import say, warn
@@ -16,16 +14,18 @@ from trainer.data.chat.template import choose
 from trainer.data.corpus import Corpus, Prepared, find_sources, open_corpus, prepare_found
 from trainer.data.store import Problem
 from trainer.data.summary import Summary, headline, listed, objection, summarize
-from trainer.engine.job import Job, partitioning_for
+from trainer.engine.job import Job
 from trainer.engine.strategies.zero_config import users_config
 from trainer.errors import UnfitError
 from trainer.families import KNOWN_MODELS
 from trainer.launch.topology import Topology, find_topology
 from trainer.model.loading.source import ModelSource, find_model
 from trainer.model.loading.teacher import find_teacher
+from trainer.plan.choose import choose_execution
 from trainer.plan.machine import Machine
 from trainer.plan.memory import Footprint, dtype_for
 from trainer.plan.optimizers import require_pairing
+from trainer.plan.partitioning import chosen_partitioning, cost_model
 from trainer.plan.sizes import Sizes
 from trainer.recipe.new_runs import require_fit_for_new_run
 from trainer.recipe.objectives import Sampling
@@ -219,20 +219,6 @@ def _longest_sequence(corpus: Corpus) -> int:
     return max(int(store.lengths.max(initial=1)) for store in corpus.stores) + reply
 
 
-def step_cost(recipe: Recipe, sizes: Sizes, corpus: Corpus, ranks: int) -> Callable[[str, int], float]:
-    """Make a function from a strategy and a micro-batch budget to the cost model's time for the first steps."""
-    schedule = Schedule.of(recipe, len(corpus.train))
-    first = range(1, min(2, schedule.steps_per_epoch) + 1)
-    steps = [[corpus.train.planned(at) for at in schedule.positions(step)] for step in first]
-
-    @cache
-    def cost(strategy: str, budget: int) -> float:
-        partitioning = partitioning_for(recipe, sizes, strategy, budget, ranks)
-        return sum(duration(partition(examples, partitioning), partitioning) for examples in steps)
-
-    return cost
-
-
 def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, must_fit: bool) -> Job:
     """Run every check, and settle the job. Bad rows are not raised, but listed in its summary: see `objection`."""
     if pins.earlier is None:
@@ -272,9 +258,9 @@ def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, 
         _require_room_for(longest, teacher, recipe.objective.sampling, "the teacher")
     sizes.packs = _packs(source, longest) and (teacher is None or _packs(teacher, longest, ", for the teacher"))
     check_labelled_steps(recipe, corpus)
-    cost = step_cost(recipe, sizes, corpus, topology.ranks)
-    choices = footprint(sizes).choose(strategy, longest_example(recipe, corpus), cost)
-    partitioning = partitioning_for(recipe, sizes, choices.strategy, choices.micro_batch_tokens, topology.ranks)
+    cost = cost_model(recipe, sizes, corpus, topology.ranks)
+    choices = choose_execution(footprint(sizes), strategy, longest_example(recipe, corpus), cost)
+    partitioning = chosen_partitioning(recipe, sizes, choices, topology.ranks)
     summary = summarize(corpus, data.notes)
     summary.sharing_saves = sharing_saves(corpus, Schedule.of(recipe, len(corpus.train)), partitioning)
     schedule = Schedule.of(recipe, len(corpus.train))
