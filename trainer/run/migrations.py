@@ -19,8 +19,17 @@ EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "0.1.0": {
         "data.overlong": "truncate",
         "data.secrets": "keep",
+        "data.split_thinking": False,
         "data.encoding": "utf-8",  # but see `_detected_encodings`
         "data.holdout": "as_given",
+    },
+}
+# For each release, what other trainers' configs are now read as, and what that release made of the same.
+_EARLIER_IMPORTS: dict[str, dict[str, tuple[Any, Any]]] = {
+    "0.1.0": {
+        "objective.max_new_tokens": (512, 256),
+        "adapter.train_modules": (["embed_tokens", "lm_head"], []),
+        "data.split_thinking": (True, False),
     },
 }
 _MOVED_CODE = {"trainer.generation.noise:noise": "trainer.rewards.noise:noise"}
@@ -72,6 +81,11 @@ def with_earlier_defaults(recipe: Recipe, stored: Recipe, release: str) -> Recip
     if release in EARLIER_DEFAULTS:
         passed_over = [name for name in stored.data.ignore if _READ_SINCE_0_1.fullmatch(name)]
         recipe = recipe.changed("data", ignore=list(dict.fromkeys([*recipe.data.ignore, *passed_over])))
+    for name, (now, then) in _EARLIER_IMPORTS.get(release, {}).items():
+        section, key = name.split(".")
+        if [getattr(getattr(one, section), key, None) for one in (recipe, stored)] == [now, then]:
+            say(f"The run keeps {name}={then}, with which it began.")
+            recipe = recipe.changed(section, **{key: then})
     if recipe.objective.scored_by:
         rewards = renamed(recipe.objective.scored_by, lambda name: _MOVED_CODE.get(name, name))
         recipe = recipe.changed("objective", rewards=rewards)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.peer_configs import LORA, assert_values, axolotl, notes, refusal
+from trainer.errors import UnfitError
 
 PAIRS = [{"path": "rows.jsonl", "type": "chat_template.default"}]
 GRPO = {"rl": "grpo", "datasets": [{"path": "rows.jsonl"}], **LORA}
@@ -110,10 +111,53 @@ def test_what_differs_and_what_has_no_effect_is_named_and_no_secret_is_shown():
     assert all(key in unused for key in ("flash_attention", "lora_r", "comet_api_key")) and "k3y" not in said
 
 
+def test_a_key_that_axolotl_ignores_is_listed_and_only_a_true_synonym_is_suggested():
+    datasets = [{"path": "a", "type": "alpaca", "splt": "x"}]
+    file = axolotl(epochs=3, push_model_to_hub=True, gptq_groupsize=None, datasets=datasets, optim_args={"eps": 1})
+    assert_values(file, {"training.epochs": 1, "training.epsilon": 1e-8})
+    assert notes(file).partition("does not know these keys either:\n")[2].partition("\nWithout")[0].splitlines() == [
+        '  datasets.splt. Did you mean "split"?',
+        '  epochs. Did you mean "num_epochs"?',
+        "  push_model_to_hub",
+    ]
+    with pytest.raises(UnfitError, match=r'unknown key "epochs" for Axolotl\. Did you mean "num_epochs"'):
+        assert_values(file, {}, "epochs=2")
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected", "said"),
+    [
+        ({"val_set_size": 2, "early_stopping_patience": 1}, {"evaluation.best": "eval_loss"}, ""),
+        (GRPO | {"trl": {"reward_funcs": ["a.b"]}}, {"objective.max_new_tokens": 512}, ""),
+        ({"hub_model_id": "me/m", "push_to_hub": True}, {"output.hub_repo": "me/m"}, "when hub_model_id is set"),
+        ({"hub_model_id": "me/m", "push_to_hub": False}, {"output.hub_repo": None}, "nothing is uploaded"),
+        (LORA | {"lora_rank_pattern": {"v_proj": 8}}, {"adapter.rank_pattern": {"v_proj": 8}}, ""),
+        ({"model_config": {"rope_scaling": {"type": None}}, "peft": {"loftq_config": {"loftq_bits": None}}}, {}, ""),
+        ({"dataloader_drop_last": True}, {}, "dataloader_drop_last: an epoch's short last step"),
+        (
+            {"datasets": [{"path": "a", "type": "sharegpt", "conversation": "chatml"}]},
+            {"data.chat_template": "chatml", "data.columns": {"messages": "conversations"}},
+            "sharegpt is read as chat_template",
+        ),
+        (
+            {"datasets": [{"path": name, "type": "alpaca"} for name in "ab"], "curriculum_sampling": True}
+            | {"shuffle_merged_datasets": False, "shuffle_before_merging_datasets": True},
+            {"data.shuffle": False},
+            "shuffle_before_merging_datasets: each data set keeps its file's order",
+        ),
+    ],
+)
+def test_what_a_key_does_in_axolotl_is_done_or_said(keys, expected, said):
+    assert_values(axolotl(**keys), expected)
+    assert said in notes("theirs.yml")
+
+
 def test_every_obstacle_is_listed_at_once_with_its_line():
-    lines = refusal(axolotl(relora=True, use_dft=False, sequence_length=9, lora_r="many", adapter="lora")).splitlines()
+    lines = refusal(
+        axolotl(relora=True, use_dft=False, neftune_noise_alpha=5, lora_r="many", adapter="lora")
+    ).splitlines()
     assert "theirs.yml:6: relora: ReLoRA is not supported. Plain LoRA" in "\n".join(lines)
-    assert 'theirs.yml:8: unknown key "sequence_length" for Axolotl. Did you mean "sequence_len"?' in lines
+    assert "theirs.yml:8: neftune_noise_alpha: NEFTune is not supported. lora_dropout is the nearest." in lines
     assert "theirs.yml:9: lora_r: it is 'many'; expected a valid integer." in lines
     assert not any("use_dft" in line for line in lines)
 
@@ -126,7 +170,7 @@ def test_every_obstacle_is_listed_at_once_with_its_line():
         ({"plugins": ["axolotl.integrations.spectrum.SpectrumPlugin"]}, "SpectrumPlugin is not supported"),
         ({"resume_from_checkpoint": "out/checkpoint-9"}, "adapter.start_from=out/checkpoint-9"),
         ({"datasets": [{"path": "a", "type": "chat_template", "roles_to_train": ["user"]}]}, "datasets.roles_to_train"),
-        ({"datasets": [{"path": "a", "type": "alpaca", "splt": "x"}]}, 'unknown key "datasets.splt"'),
+        ({"bnb_config_kwargs": {"bits": 3}}, 'unknown key "bnb_config_kwargs.bits"'),
         ({"datasets": [{"path": "a", "type": "alpaca"}, {"path": "b", "type": "chat_template"}]}, "a run has one"),
         ({"datasets": [{"path": "a", "type": {"format": "{question}"}}]}, "{question} cannot be filled in"),
         (GRPO | {"trl": {"reward_funcs": ["org/reward-model"]}}, '"org/reward-model" is not module.function'),

@@ -109,3 +109,16 @@ def test_dataset_info_can_be_on_the_hub(tmp_path):
     with hub_and_client(tmp_path / "hub") as (hub, client):
         hub.publish("datasets/org/lists", {"dataset_info.json": json.dumps(described)})
         assert client(looked_up, file) == [("org/rows", {"prompt": "q", "response": "a"}, 5)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "whole"),
+    [
+        ({}, []),
+        ({"resize_vocab": True}, ["embed_tokens", "lm_head"]),
+        ({"add_special_tokens": "<a>"}, ["embed_tokens", "lm_head"]),
+        ({"resize_vocab": True, "additional_target": "norm"}, ["norm"]),
+    ],
+)
+def test_a_resized_vocabulary_trains_the_embeddings_whole(keys, whole):
+    assert_values(llama_factory(**keys), {"adapter.train_modules": whole})

@@ -134,3 +134,16 @@ def test_llama_factorys_tags_name_the_messages_of_a_pair(eos):
     rows = [{"m": [{"by": "me", "said": "Q"}], "c": {"by": "it", "said": "A"}, "r": {"by": "it", "said": "B"}}]
     data = prepared(llama_factory(described, stage="dpo", template="llama3"), rows, "data/rows.jsonl")
     assert data.trained == ["A<|eot_id|>", "B<|eot_id|>"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<reasoning> Add. </reasoning>\n3",
+        "<|begin_of_thought|>\nAdd.\n<|end_of_thought|>\n<|begin_of_solution|>\n3\n<|end_of_solution|>",
+    ],
+)
+def test_split_thinking_writes_thoughts_as_the_template_does(reply):
+    rows = [{"messages": [{"role": "user", "content": "1+2?"}, {"role": "assistant", "content": reply}]}]
+    data = from_axolotl("chat_template", rows, {"split_thinking": True}, chat_template="qwen3")
+    assert "assistant\n<think>\nAdd.\n</think>\n\n3<|im_end|>" in data.texts[0]

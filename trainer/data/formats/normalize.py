@@ -17,6 +17,7 @@ from trainer.data.formats.parts import text_of
 from trainer.data.formats.pretokenized import MASKS, to_tokens
 from trainer.data.formats.row import KNOWN, NAMES, Row, Shaping
 from trainer.data.formats.segments import are_segments, to_segments
+from trainer.data.formats.thoughts import with_thoughts_apart
 from trainer.data.formats.tools import to_tools
 from trainer.data.formats.turn_lists import is_part_of_a_conversation
 from trainer.data.formats.values import Fields, Note, fields, folded, is_empty, kind_of, listed_objects, structured
@@ -137,6 +138,8 @@ def _by_layout(row: Row, pairs: bool, asked: set[str], note: Note) -> tuple[str,
     if "text" not in asked and (found := _messages(row, asked, is_pair, note)):
         layout, messages = found
         exchanges.complete_answer(row, messages, note)
+        if row.shaping.splits_thinking:
+            messages = [with_thoughts_apart(message) for message in messages]
         conversation = Conversation(messages, _tools(row), _template_arguments(row))
         verdict = verdict_of(row) if messages[-1]["role"] == "assistant" else None
         return layout, conversation if verdict is None else Labelled(conversation, verdict)

@@ -38,6 +38,7 @@ class Shaping:
     reads_other_columns: bool = True
     message_keys: tuple[tuple[str, str], ...] = ()  # our name for a key of a message, and the data's
     roles: tuple[tuple[str, str | None], ...] = ()  # the data's name for a role, and ours
+    splits_thinking: bool = False
     tools: tuple[dict[str, Any], ...] = ()  # for a conversation that has none
 
     @classmethod
@@ -51,6 +52,7 @@ class Shaping:
             prompt_fallbacks=tuple(source.prompt_fallbacks or ()) if source.prompt_format else (),
             reads_other_columns=source.other_columns != "ignore",
             message_keys=tuple((source.message_keys or {}).items()),
+            splits_thinking=bool(source.split_thinking),
             tools=tuple(source.tools or ()),
             roles=tuple((source.roles or {}).items()),
         )

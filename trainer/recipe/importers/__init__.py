@@ -53,7 +53,7 @@ def translate(content: str, source: str, overrides: Mapping[str, Any]) -> Transl
         )
     if (importer := importer_for(names)) is None:
         return None
-    result = Translation(importer.trainer, source)
+    result = Translation(importer.trainer, source, overridden=list(overrides))
     lines = {key: line for key, line in text.key_lines(content).items() if key[0] not in overrides}
     keys = Keys(text.parse(content, source, last_wins=True) | dict(overrides), importer.table, result, lines)
     for name in dict.fromkeys(name for name in names if names.count(name) > 1):

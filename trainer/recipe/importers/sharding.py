@@ -47,11 +47,12 @@ def _by_file_name(keys: Keys, path: str) -> str:
     """The files that come with either trainer, like zero3_bf16.json and ds_z2_config.json, say their stage."""
     stage = re.search(r"(?<![a-z])(?:zero|z|stage)[-_]?([0-3])(?!\d)", Path(path).name.lower())
     chosen = _named(keys, int(stage[1]), "offload" in Path(path).name) if stage else "auto"
-    keys.differs("deepspeed", f"{path} is not here, so the strategy is {chosen}{', by its name' * bool(stage)}")
+    how = f"{chosen}, by its name" if stage else chosen
+    keys.differs("deepspeed", f"{path} is not here, so the strategy is {how}")
     return chosen
 
 
 def _named(keys: Keys, stage: int | str, offloads: bool) -> str:
     if offloads and stage in (1, 2):
         keys.differs("deepspeed", "the optimizer's state stays on the GPU; execution.strategy=zero3_offload moves it")
-    return {0: "ddp", "auto": "auto", 3: "zero3" + "_offload" * offloads}.get(stage, f"zero{stage}")
+    return {0: "ddp", "auto": "auto", 3: "zero3_offload" if offloads else "zero3"}.get(stage, f"zero{stage}")

@@ -17,6 +17,9 @@ _OPTIMIZERS = {
     "ao_adamw_4bit ao_adamw_fp8",
     "muon": "muon",
 }
+_WITHOUT_ARGUMENTS = (  # transformers hands `optim_args` to none of these
+    *("adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
+)
 MUON = "Muon is torch's, on the hidden matrices, with its update scaled to AdamW's size; the other weights get AdamW"
 _SCHEDULES = {
     **{name: name for name in ("cosine", "linear", "constant")},
@@ -57,7 +60,9 @@ def optimizer(keys: Keys, key: str) -> None:
         keys.differs(key, f"bitsandbytes' 8-bit AdamW takes the place of torchao's {theirs}")
     if arguments := keys.get("optim_args", str | dict):
         names = set(arguments if isinstance(arguments, dict) else re.findall(r"(\w+)\s*=", arguments))
-        if names == {"bf16_stochastic_round"}:
+        if (theirs or "adamw_torch") in _WITHOUT_ARGUMENTS:
+            keys.has_no_effect("optim_args", f"not read by {keys.result.trainer} either, for this optimizer")
+        elif names == {"bf16_stochastic_round"}:
             keys.has_no_effect("optim_args", "precision, since trained weights are always fp32")
         else:
             keys.refuse(
@@ -110,6 +115,12 @@ def batch(keys: Keys, key: str, per_rank: int, packed_length: int | None) -> Non
         keys.set("training.batch_tokens_per_rank", per_rank * packed_length, key)
 
 
+def accelerator(keys: Keys) -> None:
+    settings = keys.given.get("accelerator_config")
+    if isinstance(settings, dict) and settings.get("split_batches"):
+        keys.differs("accelerator_config", "each rank has a batch of its own; split_batches does not divide one")
+
+
 def held_out_share(keys: Keys, key: str) -> None:
     """Translate a share of the training rows, or a number of them, that is held out."""
     if size := keys.get(key, ShareOrSteps, 0):
@@ -127,14 +138,15 @@ def interval(keys: Keys, strategy_key: str, default: str, steps: float | None) -
     return keys.choice(strategy_key, {"no": None, "steps": steps or None, "epoch": "epoch", "best": None}, default)
 
 
-def best_checkpoint(keys: Keys, patience_key: str) -> None:
+def best_checkpoint(keys: Keys, patience_key: str, patience_keeps_best: bool = False) -> None:
     """Translate early stopping and the choice of the best checkpoint. The held-out data must have been set."""
     if not has_held_out_data(keys):
         return
     patience = keys.get(patience_key, Whole, 0)
     if patience:
         keys.set("evaluation.patience", patience, patience_key)
-    if keys.flag("load_best_model_at_end") or keys.get("save_strategy") == "best":
+    is_asked = keys.flag("load_best_model_at_end") or keys.get("save_strategy") == "best"
+    if is_asked or (patience and patience_keeps_best):
         keys.set("evaluation.best", "eval_loss", "load_best_model_at_end")
     if patience or keys.ours("evaluation.best"):
         advice = "Use eval_loss, or set evaluation.metrics and evaluation.best"

@@ -1,17 +1,30 @@
 """Read another trainer's keys so that none is passed over: each is translated, listed as without effect, or refused."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from trainer.console import nearest
 from trainer.recipe.explain import expectation
 from trainer.recipe.text import Key
 
 _NOT_OF_THIS_RUN = "not used in a run of this kind"
+_ALIKE = 0.85  # how alike a key must be to an unknown one, to be suggested. Keys that share only some words are not
+# Names that people carry from one trainer to another. Only the one that a trainer knows is suggested.
+_SYNONYMS = [
+    "lr learning_rate",
+    "epochs num_epochs num_train_epochs",
+    "lora_r lora_rank",
+    "lr_scheduler lr_scheduler_type",
+    "optim optimizer",
+    "train_batch_size micro_batch_size per_device_train_batch_size",
+    "cutoff max_length max_seq_length sequence_length sequence_len cutoff_len",
+    "val_size val_set_size",
+    "tokenizer_path tokenizer_config",
+]
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,8 @@ class Table:
     no_effect: Mapping[str, str] = field(default_factory=dict)  # each reason, with its names
     refused: Mapping[str, str] = field(default_factory=dict)  # names, with what to say if one is turned on
     harmless: Mapping[str, object] = field(default_factory=dict)  # of a refused key, the value that asks for nothing
+    differing: Mapping[str, tuple[object, str]] = field(default_factory=dict)  # the value that is not kept, and why
+    ignores_unknown: bool = False  # whether that trainer passes over a key here that it does not know
 
 
 @dataclass
@@ -34,20 +49,28 @@ class Translation:
     lines: dict[Key, int] = field(default_factory=dict)  # where in the config each recipe key came from
     differences: list[str] = field(default_factory=list)
     no_effect: dict[str, list[str]] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)  # the keys that the other trainer does not know either
     refusals: list[str] = field(default_factory=list)
+    overridden: Collection[str] = ()  # the top-level keys that come from the command line
 
     def notes(self) -> list[str]:
         """Return the lines that tell a user how this run is not the one that the other trainer would make."""
-        differences = [f"  {line}" for line in self.differences]
-        unused = [f"  {reason}: {', '.join(names)}" for reason, names in self.no_effect.items()]
-        return [
-            *([f"What differs from {self.trainer}:", *differences] if differences else []),
-            *(["Without effect on the result here:", *unused] if unused else []),
-        ]
+        groups = {
+            f"What differs from {self.trainer}:": self.differences,
+            f"Ignored, since {self.trainer} does not know these keys either:": self.ignored,
+            "Without effect on the result here:": [f"{why}: {', '.join(keys)}" for why, keys in self.no_effect.items()],
+        }
+        notes = []
+        for title, lines in groups.items():
+            if lines:
+                notes += [title, *(f"  {line}" for line in lines)]
+        return notes
 
 
 def is_off(value: object) -> bool:
     """Tell whether a value asks for nothing. Both trainers read YAML 1.1, in which `no` and `off` are false."""
+    if isinstance(value, dict):
+        return all(map(is_off, value.values()))
     return not value or (isinstance(value, str) and value.lower() in ("no", "off", "false", "none"))
 
 
@@ -132,18 +155,34 @@ class Keys:
         for key, value in self.given.items():
             if key in self._read:
                 continue
-            if key in reasons:
+            if key in table.differing and value == table.differing[key][0]:
+                self.differs(key, table.differing[key][1])
+            elif key in reasons:
                 self.has_no_effect(key, reasons[key])
             elif key not in refused:
-                guess = nearest(key.lower(), [*reasons, *refused])
-                advice = f'Did you mean "{guess}"?' if guess else "Remove it."
-                self._add_refusal(key, f'unknown key "{self._name(key)}" for {self.result.trainer}. {advice}')
+                self._unknown(key, [*reasons, *refused])
             elif not is_off(value) and value != table.harmless.get(key):
                 self.refuse(key, refused[key])
 
+    def _unknown(self, key: str, known: list[str]) -> None:
+        """List a key that the other trainer passes over too. One that it refuses, or an override, is refused."""
+        synonyms = [name for names in map(str.split, _SYNONYMS) if key in names for name in names]
+        guesses = [name for name in synonyms if name in self._table.translated.split()]
+        guesses += difflib.get_close_matches(key.lower(), known, n=1, cutoff=_ALIKE)
+        question = f'Did you mean "{guesses[0]}"?' if guesses else ""
+        if not self._table.ignores_unknown or (*self.path, key)[0] in self.result.overridden:
+            advice = question or "Remove it."
+            self._add_refusal(key, f'unknown key "{self._name(key)}" for {self.result.trainer}. {advice}')
+        elif self.given[key] is not None:
+            line = f"{self._name(key)}. {question}" if question else self._name(key)
+            if line not in self.result.ignored:
+                self.result.ignored.append(line)
+
     def _add_refusal(self, key: str, sentence: str) -> None:
         line = self._line(key)
-        if (refusal := f"{self.result.source}{f':{line}' if line else ''}: {sentence}") not in self.result.refusals:
+        place = f"{self.result.source}:{line}" if line else self.result.source
+        refusal = f"{place}: {sentence}"
+        if refusal not in self.result.refusals:
             self.result.refusals.append(refusal)
 
     def _name(self, key: str) -> str:

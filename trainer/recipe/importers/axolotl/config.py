@@ -1,4 +1,4 @@
-"""Translate an Axolotl config. Its data sets are in `axolotl_data`, and the table of its keys in `axolotl_keys`."""
+"""Translate an Axolotl config. Its data sets are in data.py, and the table of its keys in keys.py."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from trainer.recipe.importers import formats, sharding, training_arguments
 from trainer.recipe.importers.axolotl import data as axolotl_data
 from trainer.recipe.importers.axolotl import keys as axolotl_keys
 from trainer.recipe.importers.training_arguments import Whole
-from trainer.recipe.importers.translation import Keys
+from trainer.recipe.importers.translation import Keys, is_off
 
 _HARMLESS_PLUGINS = {
     *("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "ExpertParallelPlugin", "ContextParallelPlugin"),
@@ -44,7 +44,8 @@ def _model(keys: Keys) -> None:
         keys.has_no_effect(key, "found from the model and its template")
     for key in ("model_config", "overrides_of_model_config"):
         overrides = keys.get(key, dict, {})
-        if others := sorted(map(str, overrides.keys() - {"output_router_logits", "use_cache"})):
+        changed = {str(name) for name, value in overrides.items() if not (isinstance(value, dict) and is_off(value))}
+        if others := sorted(changed - {"output_router_logits", "use_cache"}):
             keys.refuse(key, f"the model runs as its config.json says. Set {', '.join(others)} in a copy of the model")
         elif "output_router_logits" in overrides:
             keys.differs(key, "a router's balancing loss is added in a full fine-tune, and only there")
@@ -102,6 +103,8 @@ def _adapter(keys: Keys) -> None:
     for key, ours, number in (("lora_r", "rank", Count), ("lora_alpha", "alpha", Positive)):
         if keys.copy(key, f"adapter.{ours}", number) is None and not goes_on and keys.given.get(key) is None:
             keys.refuse(key, "it is missing, and an adapter needs it")
+    keys.copy("lora_rank_pattern", "adapter.rank_pattern", dict[str, Count])
+    keys.copy("lora_alpha_pattern", "adapter.alpha_pattern", dict[str, Positive])
     keys.copy("lora_dropout", "adapter.dropout", Share)
     keys.copy("peft_use_rslora", "adapter.rslora", bool)
     keys.copy("lora_modules_to_save", "adapter.train_modules", Names)
@@ -128,7 +131,7 @@ def _targets(keys: Keys) -> list[str]:
         keys.refuse("lora_target_parameters", "of bare parameters, only routed experts' matrices take an adapter")
     elif len(matrices) == 1:
         keys.differs("lora_target_parameters", "both matrices of each routed expert are adapted")
-    return targets + ["experts"] * bool(matrices)
+    return [*targets, "experts"] if matrices else targets
 
 
 def _unfrozen(keys: Keys, has_adapter: bool) -> None:
@@ -154,7 +157,8 @@ def _objective(keys: Keys, objective: str) -> None:
         trl.get("beta", NonNegative),
         *(keys.get(key, NonNegative) for key in ("rl_beta", "dpo_beta", "orpo_alpha")),
     ]
-    keys.set("objective.beta", next((b for b in betas if b is not None), 0.1 * (objective != "grpo")), "rl_beta")
+    default = 0.0 if objective == "grpo" else 0.1
+    keys.set("objective.beta", next((beta for beta in betas if beta is not None), default), "rl_beta")
     if objective == "grpo":
         _grpo(trl)
     else:
@@ -170,7 +174,7 @@ def _objective(keys: Keys, objective: str) -> None:
 
 def _grpo(trl: Keys) -> None:
     trl.copy("num_generations", "objective.samples", Count, 8)
-    trl.copy("max_completion_length", "objective.max_new_tokens", Count, 256)
+    trl.copy("max_completion_length", "objective.max_new_tokens", Count, 512)
     trl.copy("temperature", "objective.temperature", Positive)
     trl.copy("scale_rewards", "objective.scale_rewards", bool)
     trl.copy("mask_truncated_completions", "objective.mask_truncated", bool)
@@ -203,6 +207,7 @@ def _batch(keys: Keys, objective: str) -> None:
     parallel = keys.within("context_parallel", axolotl_keys.CONTEXT_PARALLEL)
     context.append(parallel.get("size", Count, 1))
     parallel.finish()
+    training_arguments.accelerator(keys)
     # So many ranks hold one sequence there, or so many replies make one of our examples.
     ranks = keys.get("tensor_parallel_size", Count, 1) * max(context)
     divisor, total = ranks * (keys.ours("objective.samples") or 1), sequences * (length or 1)
@@ -250,17 +255,21 @@ def _output(keys: Keys) -> None:
     keys.copy("output_dir", "output.dir", str, "./model-out")
     keys.copy("logging_steps", "output.log_every", Count)
     keys.copy("save_total_limit", "output.keep", Count, 4)
-    keys.copy("hub_model_id", "output.hub_repo")
+    if keys.flag("push_to_hub", True):
+        keys.copy("hub_model_id", "output.hub_repo")
+        keys.has_no_effect("push_to_hub", "not read by Axolotl either, which uploads when hub_model_id is set")
+    elif keys.get("hub_model_id"):
+        keys.differs("push_to_hub", "nothing is uploaded, where Axolotl ignores this key and uploads to hub_model_id")
     keys.set("output.save_every", _every(keys, "save_steps", "saves_per_epoch", "save_strategy", "epoch"), "save_steps")
     if training_arguments.has_held_out_data(keys):
         strategy = "evaluation_strategy" if "evaluation_strategy" in keys.given else "eval_strategy"
         keys.set("output.eval_every", _every(keys, "eval_steps", "evals_per_epoch", strategy, "no"), "eval_steps")
-    training_arguments.best_checkpoint(keys, "early_stopping_patience")
+    training_arguments.best_checkpoint(keys, "early_stopping_patience", patience_keeps_best=True)
     training_arguments.resuming(keys)
 
 
 def _trackers(keys: Keys) -> None:
-    trackers = ["tensorboard"] * keys.flag("use_tensorboard")
+    trackers = ["tensorboard"] if keys.flag("use_tensorboard") else []
     for tracker, project, run in (
         ("trackio", "trackio_project_name", "trackio_run_name"),
         ("mlflow", "mlflow_experiment_name", "mlflow_run_name"),

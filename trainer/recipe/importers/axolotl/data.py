@@ -123,6 +123,11 @@ def _order(keys: Keys) -> None:
         keys.set("data.shuffle", False, "curriculum_sampling")
         if keys.flag("shuffle_merged_datasets", True) and isinstance(keys.ours("data.train"), list):
             keys.differs("curriculum_sampling", "the data sets follow one another, and are not shuffled together first")
+        elif keys.flag("shuffle_before_merging_datasets") and isinstance(keys.ours("data.train"), list):
+            keys.differs(
+                "shuffle_before_merging_datasets",
+                "each data set keeps its file's order. Shuffle the files, or mix them all with data.shuffle=true",
+            )
     if keys.flag("group_by_length"):
         keys.differs("group_by_length", "a step's examples are drawn at random, since nothing is padded")
     if keys.flag("streaming") or keys.given.get("pretraining_dataset"):
@@ -190,6 +195,11 @@ def _supervised(keys: Keys, dataset: Keys) -> _Reading:
         return _Reading(formats.named_columns(text=dataset.get("field", str, "text")), None, True)
     if kind == "chat_template":
         return _conversations(keys, dataset)
+    if kind == "sharegpt":
+        return _sharegpt(keys, dataset)
+    if kind == "oasst":
+        dataset.differs("type", _PIECEWISE)
+        return _Reading(formats.named_columns(prompt="INSTRUCTION", response="RESPONSE"), "alpaca")
     name, _, style = kind.partition(":")
     if name in _ALPACA_TYPES and style in ("", *_STYLES):
         return _alpaca(dataset, name, style)
@@ -209,7 +219,7 @@ def _alpaca(dataset: Keys, name: str, style: str) -> _Reading:
         forms = formats.prompt_formats([f"{{instruction}}{ALPACA_INPUT}{{input}}", "{instruction}"])
         return _Reading(columns | forms, "alpaca")
     around, *turns = _STYLES[style]
-    headers = [around.format(header) * has_header for header in (ALPACA_HEADER_WITH_INPUT, ALPACA_HEADER)]
+    headers = [around.format(header) if has_header else "" for header in (ALPACA_HEADER_WITH_INPUT, ALPACA_HEADER)]
     return _Reading(columns | formats.prompt_formats([h + t for h, t in zip(headers, turns, strict=True)]), "plain")
 
 
@@ -262,7 +272,19 @@ def _conversations(keys: Keys, dataset: Keys) -> _Reading:
         keys.differs("train_on_inputs", "the template's own tokens between the turns are trained too")
     elif not keys.given.get("eot_tokens"):
         keys.differs("eot_tokens", "the token that ends a reply is trained, even where it is not the tokenizer's EOS")
+    if dataset.flag("split_thinking"):
+        columns["split_thinking"] = True
     return _Reading(columns | _spelling(dataset, drops_system), _template(keys, dataset))
+
+
+def _sharegpt(keys: Keys, dataset: Keys) -> _Reading:
+    """Read the type that earlier versions had for conversations, whose templates were FastChat's."""
+    columns = formats.named_columns(messages=dataset.get("field_messages", str, "conversations"))
+    conversation = dataset.get("conversation")
+    template = conversation if conversation in ("chatml", "llama3") else _template(keys, dataset)
+    used = "the model's own template" if template == "auto" else "the config's chat template"
+    dataset.differs("type", f"sharegpt is read as chat_template, with {used} in place of FastChat's")
+    return _Reading(columns | _spelling(dataset), template)
 
 
 def _spelling(dataset: Keys, drops_system: bool = False) -> Entry:

@@ -32,10 +32,11 @@ CONFIG = Table(
         special_tokens tokens plugins
         adapter lora_model_dir lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear
         lora_target_parameters lora_modules_to_save peft_layers_to_transform peft_use_dora peft_use_rslora
-        unfrozen_parameters
+        unfrozen_parameters lora_rank_pattern lora_alpha_pattern
         datasets test_datasets pretraining_dataset val_set_size sequence_len excess_length_strategy min_sample_len
         max_prompt_len train_on_inputs chat_template chat_template_jinja chat_template_kwargs
         dataset_exact_deduplication curriculum_sampling shuffle_merged_datasets streaming group_by_length
+        shuffle_before_merging_datasets
         sample_packing micro_batch_size gradient_accumulation_steps
         tensor_parallel_size context_parallel_size sequence_parallel_degree context_parallel
         num_epochs max_steps learning_rate optimizer optim_args adam_beta1 adam_beta2 adam_epsilon weight_decay
@@ -45,7 +46,7 @@ CONFIG = Table(
         deepspeed fsdp fsdp_config
         output_dir logging_steps save_steps saves_per_epoch save_strategy save_total_limit resume_from_checkpoint
         eval_steps evals_per_epoch eval_strategy evaluation_strategy early_stopping_patience load_best_model_at_end
-        metric_for_best_model greater_is_better hub_model_id
+        metric_for_best_model greater_is_better hub_model_id push_to_hub
         use_wandb wandb_project wandb_entity wandb_name wandb_mode use_tensorboard
         use_mlflow mlflow_tracking_uri mlflow_experiment_name mlflow_run_name
         use_trackio trackio_project_name trackio_run_name
@@ -80,7 +81,6 @@ CONFIG = Table(
             dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory num_dataset_shards_to_save
             dataloader_pin_memory dataloader_num_workers dataloader_prefetch_factor remove_unused_columns
             skip_prepare_dataset preprocess_iterable is_preprocess push_dataset_to_hub hf_use_auth_token
-            shuffle_before_merging_datasets
         """,
         "found from the model and its template": """
             tokenizer_type tokenizer_use_fast tokenizer_legacy cls_model_config eot_tokens lora_fan_in_fan_out
@@ -145,7 +145,6 @@ CONFIG = Table(
         "peft": f"LoftQ is not supported. {_PLAIN_LORA}",
         "peft_init_lora_weights": f"adapters start as LoRA's do, or from lora_model_dir. {_PLAIN_LORA}",
         "relora relora_steps jagged_restart_steps": f"ReLoRA is not supported. {_PLAIN_LORA}",
-        "lora_rank_pattern lora_alpha_pattern": "all modules share lora_r and lora_alpha here. Remove it",
         "lora_exclude_modules": "name what is adapted instead; lora_target_modules takes a regular expression",
         "peft_layer_replication": "layers are not added here. Build that model first, and name it as base_model",
         "peft_trainable_token_indices fix_untrained_tokens": "name those tokens under `tokens`, whose rows are trained",
@@ -168,6 +167,14 @@ CONFIG = Table(
         "hub_revision": "uploads go to the main branch. Remove it, or name another hub_model_id",
     },
     harmless={"peft_init_lora_weights": True, "dpo_loss_type": ["sigmoid"]},
+    differing={
+        "dataloader_drop_last": (True, "an epoch's short last step is trained too"),
+        "mean_resizing_embeddings": (False, "a new token's row starts at the mean of the others"),
+        "pretrain_multipack_attn": (False, "a document never attends to another"),
+        "pretraining_sample_concatenation": (True, "documents are not joined, so none attends to another"),
+        "tokenizer_legacy": (True, "the tokenizer is used as it is saved with the model"),
+    },
+    ignores_unknown=True,
 )
 
 DATASET = Table(
@@ -175,11 +182,11 @@ DATASET = Table(
         path type name split revision data_files weight shards shards_idx skip field text_column conversation
         chat_template chat_template_jinja field_messages field_tools field_thinking field_chosen field_rejected
         message_field_role message_field_content message_field_training message_property_mappings roles roles_to_train
-        train_on_eos train_on_eot drop_system_message
+        train_on_eos train_on_eot drop_system_message split_thinking
     """,
     no_effect={
         "found from the files": "ds_type trust_remote_code preprocess_shards",
-        "found from the model and its template": "template_thinking_key split_thinking",
+        "found from the model and its template": "template_thinking_key",
         "not read by Axolotl either": "input_format field_human field_model field_system train_on_split",
     },
     refused={
@@ -188,15 +195,23 @@ DATASET = Table(
         "logprobs_field temperature": "stored log-probabilities are not read. objective.type=distill runs a teacher",
         "step_separator max_completion_length train_on_last_step_only": "reward models are not trained here",
     },
+    ignores_unknown=True,
 )
 
-USER_DEFINED = Table("""
-    system_prompt system_format field_system field_instruction field_input field_output format no_input_format
-    field_prompt field_chosen field_rejected field_completion field_label prompt_format chosen_format rejected_format
-    completion_format
-""")
+USER_DEFINED = Table(
+    """
+        system_prompt system_format field_system field_instruction field_input field_output format no_input_format
+        field_prompt field_chosen field_rejected field_completion field_label prompt_format chosen_format
+        rejected_format completion_format
+    """,
+    ignores_unknown=True,
+)
 
-SPECIAL_TOKENS = Table("bos_token eos_token unk_token additional_special_tokens", {"packing and padding": "pad_token"})
+SPECIAL_TOKENS = Table(
+    "bos_token eos_token unk_token additional_special_tokens",
+    {"packing and padding": "pad_token"},
+    ignores_unknown=True,
+)
 
 CONTEXT_PARALLEL = Table(
     "size",
@@ -251,4 +266,5 @@ TRL = Table(
         **dict.fromkeys(["top_p", "repetition_penalty", "num_iterations", "reroll_start_fraction"], 1),
         **{"top_k": -1, "importance_sampling_level": "token", "multi_objective_aggregation": "sum_then_normalize"},
     },
+    ignores_unknown=True,
 )

@@ -1,4 +1,4 @@
-"""Translate a LLaMA-Factory config. The table of its keys is in `llama_factory_keys`."""
+"""Translate a LLaMA-Factory config. The table of its keys is in keys.py."""
 
 import re
 from typing import Annotated
@@ -12,6 +12,7 @@ from trainer.recipe.importers.llama_factory import templates as llama_factory_te
 from trainer.recipe.importers.training_arguments import Whole
 from trainer.recipe.importers.translation import Keys, is_off
 
+_EMBEDDINGS = ["embed_tokens", "lm_head"]
 _TRACKERS = ("tensorboard", "wandb", "trackio", "mlflow")
 
 
@@ -75,7 +76,7 @@ def _adapter(keys: Keys, stage: str) -> None:
         keys.set("adapter.alpha", keys.get("lora_alpha", NonNegative) or 2 * rank, "lora_alpha")
         keys.copy("lora_dropout", "adapter.dropout", Share)
         keys.copy("use_rslora", "adapter.rslora", bool)
-        keys.copy("additional_target", "adapter.train_modules", Listed)
+        _trained_whole(keys)
         targets = keys.get("lora_target", Listed, ["all"])
         keys.set("adapter.targets", ["all-linear"] if targets == ["all"] else targets, "lora_target")
         if targets != ["all"]:
@@ -86,6 +87,16 @@ def _adapter(keys: Keys, stage: str) -> None:
         keys.set("adapter.start_from", earlier[-1], "adapter_name_or_path")
         if stage in ("dpo", "kto"):
             keys.differs("adapter_name_or_path", "a reference is the model with this adapter, and not without it")
+
+
+def _trained_whole(keys: Keys) -> None:
+    """With new tokens or `resize_vocab`, LLaMA-Factory trains both embeddings, unless `additional_target` is set."""
+    is_resized = keys.flag("resize_vocab") or bool(keys.ours("model.add_tokens"))
+    if keys.copy("additional_target", "adapter.train_modules", Listed):
+        if keys.ours("model.add_tokens") and not {*_EMBEDDINGS} <= {*keys.ours("adapter.train_modules")}:
+            keys.differs("additional_target", "the new tokens' rows are trained too")
+    elif is_resized:
+        keys.set("adapter.train_modules", _EMBEDDINGS, "resize_vocab")
 
 
 def _objective(keys: Keys, stage: str) -> None:
@@ -150,6 +161,7 @@ def _batch(keys: Keys, stage: str) -> None:
     training_arguments.batch(
         keys, "per_device_train_batch_size", size, keys.ours("data.max_length") if is_packed else None
     )
+    training_arguments.accelerator(keys)
     if is_packed and not is_neat:
         keys.differs("packing", "an example never attends to another, as with neat_packing")
     if is_packed and stage == "pt":

@@ -8,7 +8,7 @@ _PLAIN_LORA = "Plain LoRA, use_rslora and use_dora are the nearest"
 CONFIG = Table(
     translated="""
         model_name_or_path model_revision trust_remote_code adapter_name_or_path create_new_adapter add_tokens
-        add_special_tokens new_special_tokens quantization_bit quantization_method double_quantization
+        add_special_tokens new_special_tokens resize_vocab quantization_bit quantization_method double_quantization
         bf16 pure_bf16 fp16 fp8 moe_aux_loss_coef use_kt
         stage do_train finetuning_type lora_rank lora_alpha lora_dropout lora_target additional_target use_rslora
         use_dora freeze_trainable_layers freeze_trainable_modules freeze_extra_modules
@@ -41,7 +41,7 @@ CONFIG = Table(
         """,
         "ranks and sharding (see --nproc)": """
             ddp_timeout ddp_backend ddp_bucket_cap_mb ddp_broadcast_buffers ddp_find_unused_parameters ddp_static_graph
-            local_rank use_cpu accelerator_config parallelism_config average_tokens_across_devices
+            local_rank use_cpu no_cuda accelerator_config parallelism_config average_tokens_across_devices
             fsdp_transformer_layer_cls_to_wrap fsdp_min_num_params quantization_device_map master_addr master_port
             ray_num_workers ray_init_kwargs ray_run_name ray_storage_path resources_per_worker placement_strategy
             use_mca use_hyper_parallel hyper_parallel_args sequence_parallel expert_model_parallel_size
@@ -54,7 +54,7 @@ CONFIG = Table(
             remove_unused_columns label_names length_column_name sortish_sampler ignore_pad_token_for_loss data_seed
         """,
         "credentials, which come from HF_TOKEN": "hf_hub_token hub_token ms_hub_token om_hub_token",
-        "found from the model and its template": "use_fast_tokenizer resize_vocab",
+        "found from the model and its template": "use_fast_tokenizer",
         "saving, since the same command always resumes": """
             overwrite_output_dir save_only_model save_safetensors save_on_each_node enable_jit_checkpoint hub_strategy
             hub_always_push ignore_data_skip restore_callback_states_from_checkpoint
@@ -83,7 +83,7 @@ CONFIG = Table(
         "images and sound, since only text is trained": """
             image_max_pixels image_min_pixels image_do_pan_and_scan crop_to_patches video_max_pixels video_min_pixels
             video_fps video_maxlen use_audio_in_video audio_sampling_rate freeze_vision_tower
-            freeze_multi_modal_projector
+            freeze_multi_modal_projector image_resolution video_resolution visual_inputs
         """,
         "options of a method that is not used": """
             galore_target galore_rank galore_update_interval galore_scale galore_proj_type galore_layerwise
@@ -122,6 +122,11 @@ CONFIG = Table(
         "hub_revision": "uploads go to the main branch. Remove it, or name another hub_model_id",
     },
     harmless={"quantization_type": "nf4", "init_special_tokens": "noise_init", "loraplus_lr_ratio": 1},
+    differing={
+        "dataloader_drop_last": (True, "an epoch's short last step is trained too"),
+        "ignore_pad_token_for_loss": (False, "nothing is padded, so no padding is trained"),
+        "average_tokens_across_devices": (False, "the loss is divided by the trained tokens of all ranks"),
+    },
 )
 
 DATASET = Table(
