@@ -68,8 +68,8 @@ def test_an_adapter_that_cannot_be_trained_on_is_refused():
     )
     edit_json("theirs/adapter_config.json", lambda config: config.update(base_model_name_or_path=None))
     assert "does not fit" in refusal("theirs", "glm4_moe_lite")
-    edit_json("theirs/adapter_config.json", lambda config: config.update(rank_pattern={"q_proj": 2}))
-    assert "rank_pattern" in refusal("theirs") and "neither a folder" in refusal("./absent")
+    edit_json("theirs/adapter_config.json", lambda config: config.update(lora_bias=True))
+    assert "lora_bias" in refusal("theirs") and "neither a folder" in refusal("./absent")
 
 
 def dpo_after_sft(**sections):

@@ -52,7 +52,7 @@ def test_with_full_weights_kto_holds_a_copy_and_dpo_does_not():
     ("family", "sizes", "code", "message"),
     [
         ("mistral", {}, 2, "has another vocabulary than"),
-        ("llama", {"vocab_size": 1000}, 2, "pads its vocabulary to 1,000"),
+        ("llama", {"vocab_size": 1000}, 0, "the last 24 rows of the student's head are padding"),
         ("llama", {"vocab_size": 1088}, 0, "the last 64 rows of its head are padding"),
     ],
 )

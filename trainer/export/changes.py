@@ -27,7 +27,9 @@ class AdapterChanges:
         path = result.final / "adapter_config.json"
         try:
             config = json.loads(path.read_bytes())
-            self._scale = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
+            self._alpha, self._rank_power = config["lora_alpha"], 0.5 if config.get("use_rslora") else 1
+            self._scale = self._alpha / config["r"] ** self._rank_power  # of routed experts
+            self._alphas = config.get("alpha_pattern") or {}  # which a run writes with modules' whole names
             self._transposed = config["fan_in_fan_out"]
         except (OSError, ValueError, KeyError) as error:
             raise result.damaged(path, error) from error
@@ -76,7 +78,8 @@ class AdapterChanges:
             return value
         factors, shape = self._factors[place.parameter], self._shapes[place.parameter]
         if len(shape) == 2:
-            return self._linear(stored.float(), factors).to(dtype)
+            alpha = self._alphas.get(place.parameter.removesuffix(".weight"), self._alpha)
+            return self._linear(stored.float(), factors, alpha / len(factors["lora_A"]) ** self._rank_power).to(dtype)
         first = factors["lora_A"].unflatten(0, (shape[0], -1))  # [experts, rank, in]
         second = factors["lora_B"].unflatten(1, (-1, shape[0]))  # [out, rank, experts]
 
@@ -92,9 +95,9 @@ class AdapterChanges:
             fused[expert] = merged(matrix, expert)
         return fused
 
-    def _linear(self, weight: Tensor, factors: dict[str, Tensor]) -> Tensor:
+    def _linear(self, weight: Tensor, factors: dict[str, Tensor], scale: float) -> Tensor:
         weight = weight.T if self._transposed else weight  # [out, in]
-        weight = torch.addmm(weight, factors["lora_B"], factors["lora_A"], alpha=self._scale)
+        weight = torch.addmm(weight, factors["lora_B"], factors["lora_A"], alpha=scale)
         if "lora_magnitude_vector" in factors:
             weight *= (factors["lora_magnitude_vector"] / torch.linalg.norm(weight, dim=1))[:, None]
         return weight.T if self._transposed else weight

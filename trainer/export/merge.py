@@ -23,7 +23,7 @@ from trainer.export.verify import verify_merged
 from trainer.inference.result import Result
 from trainer.inference.thinking import NOT_EXPORTED, thinks
 from trainer.model.loading import load
-from trainer.model.loading.tokens import grown
+from trainer.model.loading.tokens import resized
 from trainer.objectives.quiet_star import thought_parts
 from trainer.storage import files, outputs
 
@@ -84,7 +84,7 @@ class _Merger:
         self._result, self._changes, self._widen = result, changes, widen
         self._quantized = None if result.recipe.model.quantization == "none" else QuantizedBase(result, skeleton)
         self._vocabulary = skeleton.config.get_text_config().vocab_size
-        layers = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings()) if result.base.added_tokens else ()
+        layers = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings()) if result.base.is_resized else ()
         growing = {id(parameter) for layer in layers for parameter in layer.parameters()}
         parameters = skeleton.named_parameters(remove_duplicate=False)
         self._growing = {name for name, parameter in parameters if id(parameter) in growing}
@@ -92,8 +92,8 @@ class _Merger:
     def merged(self, key: str, place: Place | None, stored: Tensor) -> Tensor:
         if place is None or not stored.is_floating_point():
             return stored
-        if place.parameter in self._growing and len(stored) < self._vocabulary:
-            stored = grown(stored, self._vocabulary)
+        if place.parameter in self._growing:
+            stored = resized(stored, self._vocabulary)
         dtype = torch.float32 if self._widen else stored.dtype
         dequantized = self._quantized.value(key, place) if self._quantized else None
         if place.parameter in self._changes.parameters:
@@ -180,7 +180,7 @@ def _write_config(result: Result, folder: Path, widen: bool, untie: bool) -> Non
             if not named and section is config:
                 named = {"dtype"}
             section |= dict.fromkeys(named, "float32")
-    if result.base.added_tokens:
+    if result.base.is_resized:
         (config.get("text_config") or config)["vocab_size"] = result.base.config().get_text_config().vocab_size
     (config.get("text_config") or config).update(result.base.special_token_ids())
     if untie:

@@ -56,6 +56,7 @@ def vllm_faults(result: Result) -> list[str]:
     whole = any(".lora_" not in name and "trainable_tokens" not in name for name in names)
     findings = [
         (adapter.type == "dora", "refuses DoRA"),
+        (adapter.rank_pattern or adapter.alpha_pattern, "scales all modules alike, whatever their rank and alpha"),
         (whole, "refuses modules that are trained whole"),
         (result.base.added_tokens, "has no place for the rows of model.add_tokens"),
         (any(".kv_b_proj." in name for name in names), "ignores LoRA on kv_b_proj without a word"),

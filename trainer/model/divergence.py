@@ -127,4 +127,5 @@ class Divergence(nn.Module):
             for states, layer in zip((hidden, teacher_hidden), layers, strict=True)
         )
         form = in_tiles if hidden.is_cuda and None not in layers else in_chunks
-        return form(student, teacher.of_first(student.vocabulary), counts, beta, temperature)
+        shared = min(student.vocabulary, teacher.vocabulary)
+        return form(student.of_first(shared), teacher.of_first(shared), counts, beta, temperature)

@@ -53,6 +53,7 @@ ShareOrSteps = Annotated[int | float, Field(ge=0), BeforeValidator(no_boolean), 
 Text = Annotated[str, Field(min_length=1)]
 Encoding = Annotated[Text, AfterValidator(_known_encoding)]
 Names = Annotated[list[Text], BeforeValidator(as_list)]
+Pattern = Annotated[Text, AfterValidator(checked_pattern)]
 Modules = Annotated[Names, AfterValidator(_patterns_compile)]
 
 

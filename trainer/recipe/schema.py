@@ -23,6 +23,7 @@ from trainer.recipe.fields import (
     Modules,
     Names,
     NonNegative,
+    Pattern,
     Positive,
     Section,
     Share,
@@ -43,7 +44,7 @@ Roles = dict[Text, Literal["system", "user", "assistant", "tool", "tool_call"] |
 # The keys of a source that say how its rows become conversations. One that it leaves out comes from `data`.
 SHAPING = (
     *("transform", "columns", "other_columns", "message_keys", "roles"),
-    *("system", "prompt_format", "prompt_fallbacks", "response_format", "ignore", "tools", "secrets"),
+    *("system", "prompt_format", "prompt_fallbacks", "response_format", "ignore", "tools", "secrets", "split_thinking"),
 )
 Strategy = Literal["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp"]
 Optimizer = Literal["adamw", "adamw_8bit", "muon"]
@@ -65,6 +66,8 @@ class Model(Section):
     """New tokens, whose rows are trained."""
     special_tokens: dict[Literal["bos", "eos", "pad", "unk"], Text] = {}
     """The tokenizer's `eos`, `bos`, `pad` and `unk` tokens."""
+    embedding_rows: Count | None = None
+    """Resizes the embeddings and the head to this many rows, or to as many as the added tokens need."""
 
     @model_validator(mode="before")
     @classmethod
@@ -81,6 +84,10 @@ class Adapter(Section):
     """The rank of each update."""
     alpha: Positive = 32
     """The update is scaled by alpha / rank."""
+    rank_pattern: dict[Pattern, Count] = {}
+    """Other ranks for some modules, each by a regular expression for the end of its name, as in PEFT."""
+    alpha_pattern: dict[Pattern, Positive] = {}
+    """Other alphas for some modules, in the same way."""
     dropout: Share = 0.0
     """The share of an adapter's inputs that are dropped."""
     rslora: bool = False
@@ -96,7 +103,7 @@ class Adapter(Section):
     train_only: Modules = []
     """Without an adapter, the only weights that are trained."""
     start_from: Text | None = None
-    """A run, checkpoint or PEFT adapter to start from. Its type, rank, alpha and targets replace these."""
+    """A run, checkpoint or PEFT adapter to start from. Its settings replace these, and its tokens and template carry over."""
 
     @property
     def trains_everything(self) -> bool:
@@ -155,6 +162,7 @@ class Source(Section):
     transform: Text | None = None
     tools: list[dict[str, JsonValue]] | None = None
     secrets: Secrets | None = None
+    split_thinking: bool | None = None
     dataset_info: DatasetInfo | None = None
     """Makes `path` a name in LLaMA-Factory's dataset_info.json."""
 
@@ -229,6 +237,8 @@ class Data(Section):
     """A function that rewrites each row, as `FILE.py:NAME` or `package.module:NAME`."""
     tools: list[dict[str, JsonValue]] | None = None
     """Tool schemas for conversations that have none: a list, or a JSON file that is read into the recipe."""
+    split_thinking: bool = False
+    """Takes the text in a reply's `<think>`, `<reasoning>` or `<|begin_of_thought|>` tags as its reasoning."""
     secrets: Secrets = "auto"
     """`auto` masks credentials in agents' logs, and `check` names other rows that hold one; or `mask` or `keep` all."""
     text_unit: Literal["line", "paragraph", "file"] = "line"

@@ -173,7 +173,10 @@ def _loading_code(manifest: Manifest, auto_class: str, has_adapter: bool) -> str
             )
             arguments += [f"dtype={dtype}", "quantization_config=nf4"]
         code.append(f"base = {auto_class}.from_pretrained({', '.join(arguments)})")
-        if recipe.model.add_tokens or recipe.model.special_tokens:
+        if recipe.model.embedding_rows:
+            code.append(f"rows = max({recipe.model.embedding_rows}, len(AutoTokenizer.from_pretrained(PATH)))")
+            code.append("base.resize_token_embeddings(rows)")
+        elif recipe.model.add_tokens or recipe.model.special_tokens:
             code.append("rows = len(AutoTokenizer.from_pretrained(PATH))  # with the tokens that training added")
             code.append("base.resize_token_embeddings(max(rows, base.get_input_embeddings().num_embeddings))")
         code.append("model = PeftModel.from_pretrained(base, PATH)")

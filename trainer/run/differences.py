@@ -38,12 +38,27 @@ def listed(changes: list[Change]) -> str:
     return "".join(f"  {change}\n" for change in changes)
 
 
+def as_started(recipe: Recipe, stored: Recipe) -> Recipe:
+    """Give a recipe what a stored run has taken from the adapter that it started from."""
+    recipe = recipe.changed("adapter", **stored.adapter.model_dump(include=set(START_DECIDES)))
+    recipe = recipe.changed(
+        "model",
+        add_tokens=list(dict.fromkeys([*stored.model.add_tokens, *recipe.model.add_tokens])),
+        special_tokens=stored.model.special_tokens | recipe.model.special_tokens,
+        embedding_rows=recipe.model.embedding_rows or stored.model.embedding_rows,
+    )
+    if recipe.data.chat_template == "auto":
+        return recipe.changed("data", chat_template=stored.data.chat_template)
+    return recipe
+
+
 def recipe_differences(before: Recipe, now: Recipe) -> list[Change]:
     """List the keys that shape the result, and differ."""
     before, now = credentials.without_credentials(before), credentials.without_credentials(now)
     free = {section: set(keys) for section, keys in _FREE.items()}
     if before.adapter.start_from and now.adapter.start_from:  # which is compared by hash too
-        free["adapter"] |= {"start_from", *START_DECIDES}
+        free["adapter"].add("start_from")
+        now = as_started(now, before)
     if before.training.batch_tokens and now.training.batch_tokens:  # which the first start has turned into examples
         free["training"].add("batch_size")
     changes = []

@@ -20,7 +20,18 @@ from trainer.storage import files
 STARTS_WITHOUT_PROGRESS = 5
 START = "start.safetensors"  # the run's copy of the adapter that it starts from
 SAMPLER = "vllm"  # the folder of the adapter that a server samples with
-START_DECIDES = ("type", "rank", "alpha", "rslora", "targets", "layers", "train_modules")  # keys under `adapter`
+# The keys under `adapter` that the adapter which a run starts from decides.
+START_DECIDES = (
+    "type",
+    "rank",
+    "alpha",
+    "rank_pattern",
+    "alpha_pattern",
+    "rslora",
+    "targets",
+    "layers",
+    "train_modules",
+)
 KEPT_INPUTS = (START, "trained_rows.npy")  # a start writes these, and they travel with the checkpoints
 # What a run writes, replaces or removes. The manifest, which makes the folder a run, comes last.
 _OWN = (

@@ -7,7 +7,7 @@ weights stay in the model's dtype, and autocast gives the arithmetic that dtype 
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,12 +19,14 @@ from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from trainer.errors import UnfitError
 from trainer.model import experts
 from trainer.model.adapters.lora import Lora
 from trainer.model.adapters.targets import Targets, ending_in, resolve_targets, short_name, unfrozen_weights
 from trainer.model.capabilities import capabilities_of
 from trainer.model.loading.tokens import trained_rows
 from trainer.model.patches import hiding_bitsandbytes
+from trainer.recipe.patterns import full_matches
 from trainer.recipe.schema import Adapter
 
 _PEFT_NAMES = [
@@ -79,6 +81,8 @@ def _peft_config(model: Any, adapter: Adapter, targets: Targets, for_saving: boo
         r=adapter.rank,
         lora_alpha=int(adapter.alpha) if adapter.alpha == int(adapter.alpha) else adapter.alpha,
         lora_dropout=0.0 if fused else adapter.dropout,  # PEFT refuses to load expert adapters with dropout
+        rank_pattern=_by_module(adapter.rank_pattern, targets),
+        alpha_pattern=_by_module(adapter.alpha_pattern, targets),
         use_rslora=adapter.rslora,
         use_dora=adapter.type == "dora",
         target_modules=briefly(targets.linear) or ([] if fused else DUMMY_TARGET_MODULES),
@@ -88,6 +92,22 @@ def _peft_config(model: Any, adapter: Adapter, targets: Targets, for_saving: boo
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets.linear),
         inference_mode=for_saving,
     )
+
+
+def _by_module(patterns: Mapping[str, float], targets: Targets) -> dict[str, float]:
+    """Give each module the value of the first pattern that matches the end of its name, as PEFT does."""
+    values: dict[str, float] = {}
+    fused = [f"{name}.{weight}" for name in targets.experts for weight in ("gate_up_proj", "up_proj", "down_proj")]
+    for pattern, value in patterns.items():
+        whole_name = rf"(.*\.)?({pattern})"
+        if full_matches(whole_name, fused):
+            raise UnfitError(
+                f'adapter.rank_pattern or alpha_pattern: "{pattern}" matches routed experts, which all have '
+                "adapter.rank and adapter.alpha. Narrow it."
+            )
+        for name in full_matches(whole_name, targets.linear):
+            values.setdefault(name, value)
+    return values
 
 
 def saved_name(name: str) -> str:

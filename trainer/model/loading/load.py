@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from trainer.errors import UnfitError
 from trainer.model.loading.classes import auto_class, empty_model
 from trainer.model.loading.source import DEQUANTIZED, ModelSource
-from trainer.model.loading.tokens import grow_embeddings
+from trainer.model.loading.tokens import resize_embeddings
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -49,8 +49,8 @@ def load_model(source: ModelSource, dtype: torch.dtype, quantization: Any = None
             f"model.name: the checkpoint of {source.name} lacks {len(missing)} of {type(model).__name__}'s tensors, "
             f"such as {missing[0]}. They would be random."
         )
-    if source.added_tokens:
-        grow_embeddings(model, config)
+    if source.is_resized:
+        resize_embeddings(model, config)
     return model
 
 

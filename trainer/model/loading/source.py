@@ -34,6 +34,7 @@ class ModelSource(BaseModel):
     trust_remote_code: bool = False
     added_tokens: dict[str, int] = {}  # of model.add_tokens, and the special ones that are new, with their ids
     special_tokens: dict[str, str] = {}  # of model.special_tokens
+    embedding_rows: int | None = None  # of model.embedding_rows
     trained_stops: list[str] | None = None  # which `added_tokens` has too. None until the weights have been looked at
     # For a run that began when its architecture's targets were found by name, and NF4 left its experts out.
     by_name: bool = False
@@ -55,10 +56,15 @@ class ModelSource(BaseModel):
             )
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-        if self.added_tokens:
+        if self.is_resized:
             text, config.added_token_ids = config.get_text_config(), sorted(self.added_tokens.values())
-            text.vocab_size = max(text.vocab_size, config.added_token_ids[-1] + 1)
+            text.vocab_size = max([self.embedding_rows or text.vocab_size, *(at + 1 for at in config.added_token_ids)])
         return config
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether the embeddings may have another number of rows than those in the model's files."""
+        return bool(self.added_tokens or self.embedding_rows)
 
     def stored_quantization(self) -> str | None:
         values = json.loads((self.folder / "config.json").read_bytes())
@@ -190,7 +196,13 @@ def _add_tokens(tokenizer: Any, tokens: list[str]) -> None:
 
 
 def find_model(model: Model, pinned_commit: str | None = None) -> ModelSource:
-    return find_files(model, pinned_commit).with_tokens(model.add_tokens, model.special_tokens)
+    source = find_files(model, pinned_commit)
+    if model.embedding_rows and model.embedding_rows < len(source.tokenizer()):
+        raise UnfitError(
+            f"model.embedding_rows: {source.name} has {len(source.tokenizer()):,} tokens. Raise it to that."
+        )
+    source.embedding_rows = model.embedding_rows
+    return source.with_tokens(model.add_tokens, model.special_tokens)
 
 
 def find_files(model: Model, pinned_commit: str | None) -> ModelSource:

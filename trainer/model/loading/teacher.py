@@ -37,17 +37,13 @@ def find_teacher(recipe: Recipe, student: ModelSource, pinned_commit: str | None
     with about_teacher():
         teacher = find_model(recipe.teacher, pinned_commit)
         teacher.weight_files()
-        vocabulary, rows = teacher.tokenizer().get_vocab(), teacher.config().get_text_config().vocab_size
+        vocabulary = teacher.tokenizer().get_vocab()
+        teacher.config()
     if difference := _difference(student.tokenizer().get_vocab(), vocabulary):
         raise UnfitError(
             f"{KEY}: {teacher.name} has another vocabulary than {student.name}: {difference}.\n"
             "Their predictions cannot be compared. Name a teacher with the same tokenizer, or have this one write "
             "replies, and train on those with objective.type=sft."
-        )
-    if rows < (needed := student.config().get_text_config().vocab_size):
-        raise UnfitError(
-            f"{KEY}: {teacher.name} pads its vocabulary to {rows:,} tokens and {student.name} to {needed:,}, so the "
-            "student can predict tokens that the teacher cannot. Name a teacher with at least as many."
         )
     return teacher
 
@@ -80,4 +76,7 @@ def load_frozen(source: ModelSource, dtype: "torch.dtype", device: "torch.device
         model = load.empty_model(source.config(), dtype, source.trust_remote_code)
     else:
         model = load.load_model(source, dtype, device=device)
+    # A student that is padded larger may sample a row of its padding, which is no token and which this model lacks.
+    last = model.config.get_text_config().vocab_size - 1
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: (ids[0].clamp(max=last), *ids[1:]))
     return model.requires_grad_(False).eval()

@@ -35,6 +35,9 @@ def with_second_model(
     second = measure.measure(model, parameters, load.DTYPES[dtype])
     if second.vocabulary > sizes.vocabulary:
         say(f"  the last {second.vocabulary - sizes.vocabulary:,} rows of its head are padding, and are left out")
+    elif second.vocabulary < sizes.vocabulary:
+        padding = sizes.vocabulary - second.vocabulary
+        say(f"  the last {padding:,} rows of the student's head are padding, and are left out")
     if teacher.folder == student.folder and recipe.adapter.start_from is None:
         warn(f"{KEY} is the model itself, so the loss is 0 and there is nothing to learn.")
     return sizes.model_copy(update={"second": second, "packs": sizes.packs and second.packs})

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from trainer.console import say
 from trainer.errors import UnfitError
-from trainer.model.loading.source import find_model
 from trainer.recipe.schema import Recipe
-from trainer.run.directory import START, START_DECIDES, disk_message
+from trainer.run.differences import as_started
+from trainer.run.directory import START, disk_message
 from trainer.run.manifest import Manifest
 from trainer.storage import files
 
 
 def with_start(recipe: Recipe, earlier: Manifest | None = None) -> tuple[Recipe, Path | None]:
-    """Return the recipe with the start's rank and targets, and a file of the start's tensors."""
+    """Return the recipe with the starting adapter's settings, tokens and template, and a file of its tensors."""
     name = recipe.adapter.start_from
     if name is None:
         return recipe, None
@@ -25,14 +25,14 @@ def with_start(recipe: Recipe, earlier: Manifest | None = None) -> tuple[Recipe,
         and own.is_file()
     ):
         say(f"Starting from the run's own copy of {name}")
-        return recipe.changed("adapter", **earlier.recipe.adapter.model_dump(include=set(START_DECIDES))), own
+        return as_started(recipe, earlier.recipe), own
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     from trainer.engine.checkpoint.start_from import read_start
 
-    start = read_start(recipe.adapter, find_model(recipe.model, earlier.model.revision if earlier else None))
-    say(f"Starting from {name}, with its rank ({start.settings['rank']}), alpha and targets")
+    start = read_start(recipe, earlier.model.revision if earlier else None)
+    say(f"Starting from {name}, with its rank ({start.recipe.adapter.rank}), alpha and targets")
     partial = files.cache_folder() / "adapters" / f".{uuid.uuid4().hex}{files.PARTIAL}"
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def with_start(recipe: Recipe, earlier: Manifest | None = None) -> tuple[Recipe,
         path = partial.replace(partial.with_name(f"{files.file_digest(partial)}.safetensors"))
     except (OSError, SafetensorError) as error:
         raise UnfitError(f"{partial.parent} cannot be written to ({error}). Set TRAINER_CACHE.") from error
-    return recipe.changed("adapter", **start.settings), path
+    return start.recipe, path
 
 
 def keep_start(start: Path | None, run: Path) -> None:

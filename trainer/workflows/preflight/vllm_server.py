@@ -27,6 +27,10 @@ def require_servable(recipe: Recipe, source: ModelSource, targets: "Targets | No
         raise UnfitError(
             f"{lead} takes no new token from an adapter. Do without {min(source.added_tokens)}, {_OR_HERE}."
         )
+    if recipe.adapter.rank_pattern or recipe.adapter.alpha_pattern:
+        raise UnfitError(
+            f"{lead} scales all modules alike. Do without adapter.rank_pattern and alpha_pattern, {_OR_HERE}."
+        )
     if targets.whole:
         raise UnfitError(
             f"{lead} refuses modules that are trained whole, such as {targets.whole[0]}. Take it out of "

@@ -1,0 +1,124 @@
+"""Read an adapter that PEFT has saved, with the tokenizer that lies beside it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from trainer.engine.checkpoint.start_embeddings import PREFIX, StoredAdapter
+from trainer.errors import UnfitError
+from trainer.model.adapters.targets import ending_in, short_name
+from trainer.model.loading.source import ModelSource
+from trainer.model.loading.tokens import embedding_names
+from trainer.model.structure import decoder_of, fused_experts
+from trainer.recipe.fields import REGEX
+
+CONFIG, WEIGHTS, PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+TOKENIZER_FILES = ["tokenizer*", "*_tokens*.json", "chat_template.*", "vocab.*", "merges.txt"]
+_FACTOR = re.compile(r"(.*?)(?:\.base_layer)?\.lora_(?:A|B|magnitude_vector)(?:\.weight)?")
+_UNSUPPORTED = ("lora_bias", "layer_replication", "alora_invocation_tokens")
+_MERGE = "Merge it with PEFT's merge_and_unload(), save its tokenizer with the result, and give that as model.name."
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).is_file():
+        advice = " It is a whole model: give it as model.name." if (folder / "config.json").is_file() else ""
+        raise UnfitError(f"it has neither a run's manifest.json nor PEFT's {CONFIG}.{advice}")
+    config = dict(json.loads((folder / CONFIG).read_bytes()))
+    unsupported = [key for key in _UNSUPPORTED if config.get(key)]
+    unsupported += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if config.get(key, plain) != plain]
+    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):  # these change the base
+        unsupported.append("init_lora_weights")
+    if unsupported:
+        raise UnfitError(f"it has {unsupported[0]}={config[unsupported[0]]}, which cannot be trained here.\n{_MERGE}")
+    return config
+
+
+def read_adapter(folder: Path, config: dict[str, Any], base: ModelSource, skeleton: Any) -> StoredAdapter:
+    """Read the adapter under the names that `skeleton`, the base on the meta device, has for its modules."""
+    if (folder / WEIGHTS).is_file():
+        tensors = load_file(folder / WEIGHTS)
+    else:
+        tensors = torch.load(folder / PICKLED_WEIGHTS, map_location="cpu", weights_only=True)
+    modules = dict(skeleton.named_modules())
+    patterns = {key: config.get(key) or {} for key in ("rank_pattern", "alpha_pattern")}
+    # An adapter for a multimodal checkpoint's text-only class has the decoder's layers right under "model".
+    decoder = next(name for name, module in modules.items() if module is decoder_of(skeleton))
+    if decoder != "model" and not any(name.startswith(PREFIX + decoder) for name in tensors):
+        tensors = {name.replace(f"{PREFIX}model.", f"{PREFIX}{decoder}."): value for name, value in tensors.items()}
+        for key, values in patterns.items():
+            patterns[key] = {re.sub(r"^\^?model\\?\.", "", name): value for name, value in values.items()}
+    settings = {
+        "type": "dora" if config.get("use_dora") else "lora",
+        "rank": config["r"],
+        "alpha": config["lora_alpha"],
+        "rslora": bool(config.get("use_rslora")),
+        "targets": _targets(tensors, skeleton),
+        "layers": None,
+        "train_modules": [name for name in config.get("modules_to_save") or [] if ending_in(modules, [name])],
+    }
+    adapter = StoredAdapter(settings | patterns, tensors)
+    layers = embedding_names(skeleton)
+    indices = config.get("trainable_token_indices") or {}
+    for name, ids in (indices if isinstance(indices, dict) else {layers[0]: indices}).items():
+        adapter.trained_rows |= dict.fromkeys(ending_in(layers, [name.rpartition(".")[2]]), ids)
+    _read_tokenizer(folder, base, adapter)
+    _read_embedding_rows(layers, base, adapter)
+    return adapter
+
+
+def _targets(tensors: dict[str, Tensor], skeleton: Any) -> list[str]:
+    """Name the modules that have factors, as briefly as is exact."""
+    modules = dict(skeleton.named_modules())
+    adapted = {found[1] for name in tensors if (found := _FACTOR.fullmatch(name.removeprefix(PREFIX)))}
+    experts = {name for name in adapted if name.endswith(".experts")}
+    linear = [name for name in modules if name in adapted - experts]
+    short = sorted(set(map(short_name, linear)))
+    targets = short if ending_in(modules, short) == linear else linear
+    if experts < fused_experts(skeleton).keys():
+        targets += [REGEX + re.escape(name) for name in sorted(experts)]
+    elif experts:
+        targets.append("experts")
+    return targets or sorted(adapted)
+
+
+def _read_tokenizer(folder: Path, base: ModelSource, adapter: StoredAdapter) -> None:
+    """Note what the adapter's tokenizer adds to the base's. The run then builds the same from the base's."""
+    ours = theirs = base.tokenizer()
+    if any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        theirs = type(ours).from_pretrained(folder)
+    known, vocabulary = ours.get_vocab(), theirs.get_vocab()
+    trained = {number for ids in adapter.trained_rows.values() for number in ids}
+    tokens = [token for token, number in vocabulary.items() if token not in known or number in trained]
+    adapter.tokens = {token: vocabulary[token] for token in sorted(tokens, key=vocabulary.__getitem__)}
+    for role in ("bos", "eos", "pad", "unk"):
+        token = getattr(theirs, f"{role}_token")
+        # A new special token would be numbered before the others. Training needs no pad or unk, so those stay plain.
+        if token and token != getattr(ours, f"{role}_token") and (role in ("bos", "eos") or token in known):
+            adapter.special_tokens[role] = token
+    template = theirs.chat_template
+    if (folder / "chat_template.jinja").is_file():
+        template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    template, usual = (one.get("default") if isinstance(one, dict) else one for one in (template, ours.chat_template))
+    adapter.chat_template = None if template == usual else template
+
+    built = base.with_tokens(list(adapter.tokens), adapter.special_tokens).tokenizer()
+    texts = ["Día 12: a  b.\n", *(f"a {token} b{token}\nc" for token in list(adapter.tokens)[:100])]
+    if built.get_vocab() != vocabulary or _ids(built, texts) != _ids(theirs, texts):
+        raise UnfitError(f"its tokenizer differs from that of {base.name} in more than added tokens.\n{_MERGE}")
+
+
+def _ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return list(tokenizer(texts, add_special_tokens=False)["input_ids"])
+
+
+def _read_embedding_rows(layers: list[str], base: ModelSource, adapter: StoredAdapter) -> None:
+    """Note the size of stored embeddings, unless the added tokens alone give it."""
+    stored = [adapter.tensors[name] for layer in layers if (name := f"{PREFIX}{layer}.weight") in adapter.tensors]
+    usual = max([base.config().get_text_config().vocab_size, *(number + 1 for number in adapter.tokens.values())])
+    if stored and len(stored[0]) != usual:
+        adapter.embedding_rows = len(stored[0])
