@@ -39,6 +39,8 @@ def with_new_tokens(family, base_rows=None, rows=None, **settings):
     for name, parameter in model.named_parameters():  # as training would
         if "modules_to_save" in name or "trainable_tokens_delta" in name:
             parameter.add_(0.1 * torch.randn_like(parameter))
+        elif "vision" in name and "lora_B" in name:
+            parameter.zero_()
     model.save_pretrained("theirs")
     tokenizer.save_pretrained("theirs")
     return model, tokenizer

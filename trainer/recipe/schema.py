@@ -103,7 +103,7 @@ class Adapter(Section):
     train_only: Modules = []
     """Without an adapter, the only weights that are trained."""
     start_from: Text | None = None
-    """A run, checkpoint or PEFT adapter to start from. Its settings replace these, and its tokens and template carry over."""
+    """A run, checkpoint or PEFT adapter to start from. Its settings replace these; its tokens carry over."""
 
     @property
     def trains_everything(self) -> bool:

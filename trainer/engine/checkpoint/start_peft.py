@@ -14,12 +14,13 @@ from trainer.errors import UnfitError
 from trainer.model.adapters.targets import ending_in, short_name
 from trainer.model.loading.source import ModelSource
 from trainer.model.loading.tokens import embedding_names
-from trainer.model.structure import decoder_of, fused_experts
+from trainer.model.structure import decoder_of, fused_experts, text_modules
 from trainer.recipe.fields import REGEX
 
 CONFIG, WEIGHTS, PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 TOKENIZER_FILES = ["tokenizer*", "*_tokens*.json", "chat_template.*", "vocab.*", "merges.txt"]
 _FACTOR = re.compile(r"(.*?)(?:\.base_layer)?\.lora_(?:A|B|magnitude_vector)(?:\.weight)?")
+_WRAPPER = re.compile(r"\.(modules_to_save(\.default)?|token_adapter\.base_layer)\.")
 _UNSUPPORTED = ("lora_bias", "layer_replication", "alora_invocation_tokens")
 _MERGE = "Merge it with PEFT's merge_and_unload(), save its tokenizer with the result, and give that as model.name."
 
@@ -40,10 +41,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def read_adapter(folder: Path, config: dict[str, Any], base: ModelSource, skeleton: Any) -> StoredAdapter:
     """Read the adapter under the names that `skeleton`, the base on the meta device, has for its modules."""
-    if (folder / WEIGHTS).is_file():
-        tensors = load_file(folder / WEIGHTS)
-    else:
-        tensors = torch.load(folder / PICKLED_WEIGHTS, map_location="cpu", weights_only=True)
+    tensors = _read_tensors(folder)
     modules = dict(skeleton.named_modules())
     patterns = {key: config.get(key) or {} for key in ("rank_pattern", "alpha_pattern")}
     # An adapter for a multimodal checkpoint's text-only class has the decoder's layers right under "model".
@@ -52,6 +50,7 @@ def read_adapter(folder: Path, config: dict[str, Any], base: ModelSource, skelet
         tensors = {name.replace(f"{PREFIX}model.", f"{PREFIX}{decoder}."): value for name, value in tensors.items()}
         for key, values in patterns.items():
             patterns[key] = {re.sub(r"^\^?model\\?\.", "", name): value for name, value in values.items()}
+    tensors = _without_idle_towers(tensors, skeleton)
     settings = {
         "type": "dora" if config.get("use_dora") else "lora",
         "rank": config["r"],
@@ -69,6 +68,28 @@ def read_adapter(folder: Path, config: dict[str, Any], base: ModelSource, skelet
     _read_tokenizer(folder, base, adapter)
     _read_embedding_rows(layers, base, adapter)
     return adapter
+
+
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Read the tensors. Once a wrapped layer is resized, PEFT stores it under its wrapper's names too."""
+    if (folder / WEIGHTS).is_file():
+        stored = load_file(folder / WEIGHTS)
+    else:
+        stored = torch.load(folder / PICKLED_WEIGHTS, map_location="cpu", weights_only=True)
+    return {_WRAPPER.sub(".", name): value for name, value in stored.items() if ".original_module." not in name}
+
+
+def _without_idle_towers(tensors: dict[str, Tensor], skeleton: Any) -> dict[str, Tensor]:
+    """Leave out the factors on a vision tower that text has given no gradient, and which so change nothing."""
+    towers = dict(skeleton.named_modules()).keys() - text_modules(skeleton).keys()
+    idle = set()
+    for name, value in tensors.items():
+        module = name.removeprefix(PREFIX).removesuffix(".lora_B.weight")
+        if module in towers and value.any():
+            raise UnfitError(f"it has trained {module}, which is not part of the language model.\n{_MERGE}")
+        if module in towers:
+            idle.add(PREFIX + module)
+    return {name: value for name, value in tensors.items() if name.rpartition(".lora_")[0] not in idle}
 
 
 def _targets(tensors: dict[str, Tensor], skeleton: Any) -> list[str]:
