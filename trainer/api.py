@@ -5,7 +5,7 @@ Like the commands, it is a thin front over the workflows, and imports them only 
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,16 +82,24 @@ class Run:
         batch_size: int | None = None,
         max_new_tokens: int | None = None,
         replies: Location | None = None,
+        losses: Location | None = None,
+        against: "Run | Location | None" = None,
+        tasks: Sequence[Location] | str = (),
     ) -> "Evaluation":
-        """Compare the base and the tuned model on `data`, by default the held-out data, as `trainer eval` does."""
+        """Compare the tuned model with the base, or with the run in `against`, as `trainer eval` does."""
         from trainer.data.rows import is_rows, write_rows
-        from trainer.workflows.evaluate import evaluate
+        from trainer.workflows.evaluate import Options, evaluate
         from trainer.workflows.results import EVAL_SECTIONS
 
         _require_counts(batch_size=batch_size, max_new_tokens=max_new_tokens, rows=rows or None)
         path = str(write_rows(data, _rows_cache(), "data") if is_rows(data) else data) if data is not None else None
         result = self._result(overrides, EVAL_SECTIONS, step, trust_code)
-        return evaluate(result, path, rows, batch_size, max_new_tokens, None if replies is None else Path(replies))
+        other = against.path if isinstance(against, Run) else _path(against)
+        names = tasks.split(",") if isinstance(tasks, str) else [os.fspath(task) for task in tasks]
+        options = Options(
+            path, rows, batch_size, max_new_tokens, _path(replies), _path(losses), other, names, trust_code
+        )
+        return evaluate(result, options)
 
     @_call()
     def predict(
@@ -189,7 +197,8 @@ def train(
     run = Run(Path(loaded.output.dir).expanduser().absolute())
     words = _words(overrides, run.path / "data")  # with the run, since evaluating and resuming read the rows again
     flags = [f"--{flag}={value}" for flag, value in (("nproc", nproc), ("launcher", launcher)) if value]
-    run_in_child(["train", *flags, *["--smoke"] * smoke, *["--restart"] * restart, f"--config={name}", "--", *words])
+    flags += [flag for flag, is_set in (("--smoke", smoke), ("--restart", restart)) if is_set]
+    run_in_child(["train", *flags, f"--config={name}", "--", *words])
     return run
 
 
@@ -244,6 +253,10 @@ def _require(condition: bool, message: str) -> None:
 def _require_counts(**values: int | None) -> None:
     for name, value in values.items():
         _require(value is None or (isinstance(value, int) and value >= 1), f"{name} is {value!r}; expected a count.")
+
+
+def _path(location: Location | None) -> Path | None:
+    return None if location is None else Path(location).expanduser()
 
 
 def _name(recipe: Location) -> str:

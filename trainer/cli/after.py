@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from trainer.cli.common import echo_table, json_option
 from trainer.console import say, show
 from trainer.errors import UnfitError
+
+if TYPE_CHECKING:
+    from trainer.run.evaluation import Evaluation
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PATH = click.Path(path_type=Path)
@@ -48,38 +51,41 @@ def _sampling_options(command: F) -> F:
 @click.option(
     "--max-new-tokens", type=_COUNT, help="For each reply.  [default: the run's, or twice the data's reply, plus 64]"
 )
-@click.option("--replies", type=_PATH, metavar="FILE", help="Write each generated reply and its marks, as JSON lines.")
+@click.option("--replies", type=_PATH, metavar="FILE", help="Write each generated reply and its scores, as JSON lines.")
+@click.option("--losses", type=_PATH, metavar="FILE", help="Write each row's loss under both models, as JSON lines.")
+@click.option("--against", type=_PATH, metavar="OTHER", help="Another run or checkpoint, to take the base's place.")
+@click.option("--tasks", metavar="NAME,...", help="Benchmarks of lm-evaluation-harness, or its task files.")
 @json_option
 def evaluate(
-    run: Path,
-    overrides: tuple[str, ...],
-    step: str | None,
-    trust_code: bool,
-    data: str | None,
-    rows: int | None,
-    batch_size: int | None,
-    max_new_tokens: int | None,
-    replies: Path | None,
-    as_json: bool,
+    run: Path, overrides: tuple[str, ...], step: str | None, tasks: str | None, as_json: bool, **flags: Any
 ) -> None:
-    """Compare the base and the tuned model on held-out data.
+    """Compare the tuned model with the base or another run, on held-out data or public benchmarks.
 
     KEY=VALUE sets keys under model, data and evaluation, like evaluation.metrics=[rouge_l], and objective.rewards
     and objective.teacher.
     """
-    from trainer.workflows.evaluate import evaluate
+    from trainer.workflows.evaluate import Options, evaluate
     from trainer.workflows.results import EVAL_SECTIONS, open_result
 
-    result = open_result(run, overrides, EVAL_SECTIONS, step, trust_code)
-    evaluation = evaluate(result, data, rows, batch_size, max_new_tokens, replies)
+    names = [] if tasks is None else [name.strip() for name in tasks.split(",")]
+    options = Options(tasks=names, **flags)
+    evaluation = evaluate(open_result(run, overrides, EVAL_SECTIONS, step, options.trust_code), options)
     if as_json:
         show(evaluation.model_dump_json())
     else:
-        names = evaluation.data[:3] + ["..."] * (len(evaluation.data) > 3)
-        show(f"{evaluation.examples:,} examples from {', '.join(names)}")
-        echo_table([("", "base", "tuned", "over"), *evaluation.rows()], right=(1, 2))
-        for note in evaluation.notes:
-            show(note)
+        _show_evaluation(evaluation, run, options.against)
+
+
+def _show_evaluation(evaluation: "Evaluation", run: Path, against: Path | None) -> None:
+    from trainer.run.evaluation import COLUMNS
+
+    if evaluation.data:
+        more = ", ..." if len(evaluation.data) > 3 else ""
+        show(f"{evaluation.examples:,} examples from {', '.join(evaluation.data[:3])}{more}")
+    header = ("", str(against), str(run), *COLUMNS[3:]) if against else COLUMNS
+    echo_table([header, *evaluation.rows()], right=(1, 2))
+    for note in evaluation.notes:
+        show(note)
 
 
 @click.command()

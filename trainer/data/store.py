@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from trainer.data.examples import Example, Medium, Tokens
 from trainer.data.fingerprints import Fingerprint
 from trainer.storage import files
+from trainer.storage.records import JsonRecord
 
 _TRAINED = np.uint32(1 << 31)  # a token and its flag share four bytes
 _HASHED_AS_BAD = np.uint32(1 << 30)  # how a bad answer's label enters its hash, by which stored runs are compared
@@ -37,7 +38,7 @@ _TYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-class Problem(BaseModel):
+class Problem(JsonRecord):
     source: str
     message: str
 

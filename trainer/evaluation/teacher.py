@@ -10,6 +10,7 @@ from trainer.console import Activity, say
 from trainer.data.corpus import Split
 from trainer.data.examples import Example
 from trainer.errors import TrainerError, UnfitError
+from trainer.evaluation.intervals import Totals, mean_of, paired_interval, totals_by_row
 from trainer.inference.models import MICRO_BATCH_TOKENS, SIDES, Models, Side
 from trainer.inference.result import Result
 from trainer.model.assembly import scorer_for, scoring
@@ -19,15 +20,16 @@ from trainer.model.scorer import Batch, Scorer
 from trainer.recipe.objectives import Distill
 from trainer.run.evaluation import Evaluation
 
-FIGURE = "divergence"
+METRIC = "divergence"
 _EXAMPLES_AT_ONCE = 64
+_LEAST_PARTS = 32  # each of which is one observation for the interval
 Examples = Sequence[Example] | Split
 
 
 def add_divergence(evaluation: Evaluation, models: Models, result: Result, examples: Mapping[Side, Examples]) -> None:
     """Add the objective's loss on each side's examples, if the run has a teacher; or a note on why it is missing.
 
-    The other figures need no teacher, which may be far away or too large for this machine.
+    The other metrics need no teacher, which may be far away or too large for this machine.
     """
     if not isinstance(settings := result.recipe.objective, Distill):
         return
@@ -38,13 +40,15 @@ def add_divergence(evaluation: Evaluation, models: Models, result: Result, examp
             model = load_frozen(source, models.dtype, models.device)
         teacher = scorer_for(model, "auto", models.device, models.dtype)[0]
         # The tuned model comes first, since it is still loaded.
-        found = {side: _mean(models, side, teacher, examples[side], settings) for side in reversed(SIDES)}
+        found = {side: _totals(models, side, teacher, examples[side], settings) for side in reversed(SIDES)}
     except (TrainerError, torch.OutOfMemoryError) as error:
         is_memory = isinstance(error.__cause__ or error, torch.OutOfMemoryError)
         cause = "the GPU has no room for it beside the student." if is_memory else " ".join(str(error).splitlines())
         evaluation.notes.append(f"The divergence from the teacher is not measured: {cause}")
         return
-    (evaluation.base[FIGURE], _), (evaluation.tuned[FIGURE], evaluation.counts[FIGURE]) = found["base"], found["tuned"]
+    evaluation.base[METRIC], evaluation.tuned[METRIC] = mean_of(found["base"]), mean_of(found["tuned"])
+    evaluation.counts[METRIC] = int(sum(targets for _, targets in found["tuned"].values()))
+    evaluation.add_interval(METRIC, paired_interval(found["base"], found["tuned"]))
 
 
 def _teacher_of(result: Result) -> ModelSource:
@@ -63,19 +67,20 @@ def _teacher_of(result: Result) -> ModelSource:
     return source
 
 
-def _mean(models: Models, side: Side, teacher: Scorer, examples: Examples, settings: Distill) -> tuple[float, int]:
-    """Return the mean divergence at the examples' targets, and their number."""
-    total, targets = 0.0, 0
+def _totals(models: Models, side: Side, teacher: Scorer, examples: Examples, settings: Distill) -> Totals:
+    """Return the divergence at the examples' targets, and their number, for each part of the examples."""
+    size = min(_EXAMPLES_AT_ONCE, math.ceil(len(examples) / _LEAST_PARTS))
+    observations = []
     with models.use(side) as model, scoring(model, models.dtype) as scorer, Activity("Comparing") as activity:
         scorer.set_frozen(teacher)
-        for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
-            part = [examples[at] for at in range(start, min(start + _EXAMPLES_AT_ONCE, len(examples)))]
+        for start in range(0, len(examples), size):
+            part = [examples[at] for at in range(start, min(start + size, len(examples)))]
             longest = max(len(sequence) for example in part for sequence in example)
             packed = not any(one.capabilities.why_unpacked(longest) for one in (scorer, teacher))
             partitioning = Partitioning(1, MICRO_BATCH_TOKENS[models.device.type], packed, packed, False, math.inf)
             for micro in partition(part, partitioning)[0]:
                 batch = Batch(micro.sequences, packed, packed)
-                total += float(scorer.divergence(batch, models.device, settings.beta, settings.temperature)[0])
-                targets += len(batch.target_sequence)
-                activity.show(f"{targets:,} tokens")
-    return total / targets, targets
+                total = float(scorer.divergence(batch, models.device, settings.beta, settings.temperature)[0])
+                observations.append((start, total, len(batch.target_sequence)))
+            activity.show(f"{start + len(part):,} of {len(examples):,} examples")
+    return totals_by_row(observations)

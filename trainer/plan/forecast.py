@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pydantic import BaseModel
-
 from trainer.plan.choose import CostModel, choose_execution, without_data
 from trainer.plan.gpus import NODE, peak_operations
 from trainer.plan.memory import Choices, Footprint
 from trainer.plan.strategies import sharding_of
+from trainer.storage.records import JsonRecord
 
 SHARE_OF_PEAK = (0.40, 0.20)  # the MFU for the low and the high end of the hours
 # A pass that samples one token for each row of a batch waits for its kernels' launches, and not for arithmetic.
@@ -30,7 +29,7 @@ class Load:
     steps: float = 0
 
 
-class Plan(BaseModel):
+class Plan(JsonRecord):
     hardware: str
     ranks: int
     parameters: int

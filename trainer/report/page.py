@@ -12,6 +12,7 @@ from trainer.data.summary import Summary, headline
 from trainer.report.charts import charts
 from trainer.report.record import Record
 from trainer.run.best import Criterion, comparable_lines, definition, main_metric, worse_than_start
+from trainer.run.evaluation import COLUMNS, RowLoss
 from trainer.run.manifest import Start
 from trainer.run.metrics import SAMPLES, Line, evaluations, is_evaluation
 from trainer.run.spikes import SPIKE_ROWS
@@ -39,6 +40,8 @@ def page(records: list[Record]) -> str:
             spikes=_spikes,
             has_unlike_losses=len({definition(r.manifest.recipe, main_metric(r.manifest.recipe)) for r in records}) > 1,
             labels=list(dict.fromkeys(label for record in records for label in _headline(record))),
+            columns=COLUMNS,
+            row_cells=_row_cells,
             samples=_samples,
             starts=_starts,
             data_lines=lambda record: headline(Summary.model_validate(record.manifest.data_summary)),
@@ -93,6 +96,10 @@ def _spikes(record: Record) -> list[tuple[str, str, str]]:
         rows = "; ".join(f"{file}:{', '.join(numbers)}" for file, numbers in by_file.items())
         table.append((f"{line['step']:,}", f"{line['loss']:.4f}", rows))
     return table
+
+
+def _row_cells(rows: list[RowLoss]) -> list[tuple[str, ...]]:
+    return [(f"{row.loss:.4f}", f"{row.base_loss:.4f}", f"{row.target_tokens:,}", row.source) for row in rows]
 
 
 def _samples(record: Record) -> list[Line]:

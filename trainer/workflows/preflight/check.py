@@ -33,6 +33,7 @@ from trainer.recipe.schema import Recipe
 from trainer.run.directory import on_ranks
 from trainer.run.manifest import Manifest
 from trainer.storage import hub
+from trainer.storage.records import JsonRecord
 from trainer.workflows.preflight.evaluation import plan_evaluations, require_known_metrics
 from trainer.workflows.preflight.second_model import check_labelled_steps, with_second_model
 from trainer.workflows.preflight.secrets import secrets_notes
@@ -61,7 +62,7 @@ class PreparedData:
     template_extended: bool
 
 
-class Check(Summary):
+class Check(Summary, JsonRecord):
     """What `trainer check` has found."""
 
     ok: bool
