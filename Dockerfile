@@ -17,8 +17,9 @@ ARG LOCKED="--require-hashes --no-deps --no-build-isolation"
 COPY requirements/build.txt requirements/torch.txt /opt/locks/
 RUN pip install $LOCKED -r /opt/locks/build.txt -r /opt/locks/torch.txt
 
-COPY requirements/base.txt requirements/trackers.txt requirements/linear-attention.txt /opt/locks/
-RUN DS_BUILD_OPS=0 pip install $LOCKED -r /opt/locks/base.txt -r /opt/locks/trackers.txt -r /opt/locks/linear-attention.txt
+COPY requirements/base.txt requirements/linear-attention.txt requirements/tasks.txt requirements/trackers.txt /opt/locks/
+RUN DS_BUILD_OPS=0 pip install $LOCKED -r /opt/locks/base.txt -r /opt/locks/linear-attention.txt \
+        -r /opt/locks/tasks.txt -r /opt/locks/trackers.txt
 
 # 4 serves Hopper and later, and installs in seconds. 2 also serves Ampere and Ada, and compiles for hours.
 ARG FLASH_ATTN=4

@@ -37,7 +37,7 @@ def test_a_smoke_run_needs_no_option_and_no_network(engine, image):
 def test_the_packages_are_exactly_the_locked_ones(engine, image):
     listed = json.loads(run_program(engine, image, "pip", "list", "--format=json", "--disable-pip-version-check"))
     installed = {canonicalize_name(package["name"]): package["version"] for package in listed}
-    names = ("torch", "base", "trackers", "linear-attention", "flash-attn")
+    names = ("torch", "base", "tasks", "trackers", "linear-attention", "flash-attn")
     pins = [Requirement(pin) for name in names for pin in lock.read(f"{name}.txt")]
     python = {"python_version": "3.12", "python_full_version": "3.12.3"}
     locked = {pin.name: str(pin.specifier)[2:] for pin in pins if not pin.marker or pin.marker.evaluate(python)}
@@ -46,7 +46,7 @@ def test_the_packages_are_exactly_the_locked_ones(engine, image):
 
 def test_the_gpu_libraries_load(engine, image):
     script = """
-import ctypes, mlflow, torch, trackio, wandb
+import ctypes, lm_eval, mlflow, torch, trackio, wandb
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from trainer.model.attention.kernels import _flash_function
 ctypes.CDLL("libibverbs.so.1"), ctypes.CDLL("libmlx5.so.1")

@@ -1,4 +1,4 @@
-"""A run that would vanish with its container."""
+"""A volume that is missing, or that the container's user cannot write to."""
 
 from pathlib import Path
 
@@ -18,6 +18,14 @@ def test_a_new_run_on_no_volume_is_refused_and_the_corrected_command_keeps_it(en
     engine.run("bash", "-c", corrected)
     kept = manifest(Path("runs/quickstart"))
     assert kept["status"] == "finished" and kept["recipe"]["output"]["tracker_run"] == "it's"
+
+
+@pytest.mark.parametrize("target", ["/workspace", pytest.param("/cache", marks=pytest.mark.slow)])
+def test_the_images_own_user_hears_of_the_user_option_when_a_volume_is_not_its_own(engine, image, target):
+    Path.cwd().chmod(0o755)
+    words = ["run", "--rm", f"--volume={Path.cwd()}:{target}", image, "train", "quickstart", "--smoke"]
+    refused = engine.docker(*words, check=False)
+    assert refused.returncode == 2 and 'add --user "$(id -u):$(id -g)"' in refused.stdout, refused.stdout
 
 
 def test_an_ephemeral_run_starts_and_then_resumes_without_that_key(engine, image):

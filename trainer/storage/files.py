@@ -14,6 +14,7 @@ import psutil
 import xxhash
 
 PARTIAL = ".partial"
+_IMAGE_USER = 10001
 
 
 def cache_folder() -> Path:
@@ -113,4 +114,12 @@ def is_unwritable(error: BaseException) -> bool:
 def unwritable_message(error: BaseException) -> str:
     place, cause = getattr(error, "filename", None) or "A file", getattr(error, "strerror", None) or error
     advice = "Make room on that disk" if is_full(error) else f"Give user {os.getuid()} the right to it"
-    return f"{place} cannot be used: {cause}.\n{advice}, or move it with output.dir, TRAINER_CACHE or HF_HOME."
+    message = f"{place} cannot be used: {cause}.\n{advice}, or move it with output.dir, TRAINER_CACHE or HF_HOME."
+    return message + docker_user_advice(error)
+
+
+def docker_user_advice(error: BaseException) -> str:
+    """Return a line on `docker run --user` if the image's own user was denied a file, and otherwise nothing."""
+    if isinstance(error, PermissionError) and "TRAINER_IMAGE" in os.environ and os.getuid() == _IMAGE_USER:
+        return '\nWith Docker, add --user "$(id -u):$(id -g)" to run as yourself.'
+    return ""
