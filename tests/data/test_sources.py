@@ -137,12 +137,12 @@ def test_save_to_disk_folders_give_the_same_tokens_as_json():
     train = datasets.Dataset.from_list(rows)
     train.save_to_disk("one", num_shards=2)
     datasets.Dataset.from_list(rows, on_mixed_types="use_json").save_to_disk("mixed")
-    datasets.DatasetDict(train=train, validation=train.select([2])).save_to_disk("both")
+    datasets.DatasetDict(train=train, validation=datasets.Dataset.from_list([chat("c", "d")])).save_to_disk("both")
     assert load("one").texts == load("mixed").texts == expected
 
     both = load("both", "data.eval_split=auto")
     assert (both.texts, held_out(both)) == (expected, ["both/validation/data-00000-of-00001.arrow:1"])
-    assert load("both", "data.split=validation").texts == expected[2:]
+    assert load("both", "data.split=validation").trained == ["d<|eot_id|>"]
     with pytest.raises(UnfitError, match=r'no split "test". Set data.eval_split to one of train, validation'):
         load("both", "data.eval_split=test")
     Path("one/data-00001-of-00002.arrow").unlink()

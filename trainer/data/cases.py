@@ -93,8 +93,11 @@ def cases_of(
                 stop = next((at for at, token in enumerate(reply) if token in stops), None)
                 is_cut = stop is None and end == renderer.data.max_length
                 goes_on = is_cut and renderer.data.splits  # in the next window
-                turn, truncated = turn + (not is_rest), truncated + (is_cut and not is_rest)
-                if is_cut or is_rest:
+                if is_rest:
+                    continue
+                turn += 1
+                if is_cut:
+                    truncated += 1
                     continue
                 place = {"position": position, "turn": turn, "source": split.source(position)}
                 wanted = {"wanted_ids": reply[:stop], "wanted": decoded(renderer.tokenizer, reply[:stop])}
@@ -106,12 +109,14 @@ def add_rows(cases: Sequence[Case], split: Split, paired: bool, found: Sequence[
     """Read each case's row again, for its columns and its prompt. That is text where the row's own is, as in TRL."""
     if split.sampling is not None:  # prompts are stored with their rows
         return
-    wanted, rows = {case.source for case in cases}, defaultdict(list)
+    places, rows = {case.source for case in cases}, defaultdict(list)
     for item in found:
         for index, (line, row) in source_rows(item.files, item.source, renderer.data.text_unit, lambda *_: None):
-            if (place := f"{item.files[index].name}:{line}") in wanted:
+            place = f"{item.files[index].name}:{line}"
+            if place in places:
                 with suppress(RowError):
-                    rows[place].append((values := parsed(row), _prompt_of(values, item)))
+                    values = parsed(row)
+                    rows[place].append((values, _prompt_of(values, item)))
     for case in cases:
         found_here = rows[case.source]
         if len(found_here) > 1:  # a JSON list may have all its rows on one line

@@ -110,7 +110,8 @@ def find_sources(recipe: Recipe, pins: Mapping[str, str]) -> tuple[list[sources.
         raise UnfitError(f'data.train: {empty[0].path} has no file in the split "{empty[0].split}".')
     key = "data.eval" if data.eval is not None else "data.eval_split"
     held_out = [sources.find(source, key, pins) for source in data.eval_sources()]
-    if data.eval is not None and (empty := [found.source for found in held_out if not found.files]):
+    empty = [found.source for found in held_out if not found.files]
+    if data.eval is not None and empty:
         raise UnfitError(f"data.eval: {empty[0].path} has no test or validation split. Set data.eval_split.")
     if data.holdout == "auto":
         train, held_out = _with_files_apart(data, train, held_out)
@@ -121,12 +122,12 @@ def _with_files_apart(
     data: Data, train: list[sources.Found], held_out: list[sources.Found]
 ) -> tuple[list[sources.Found], list[sources.Found]]:
     """Take test files out of the training data. They are the held-out data, unless the recipe names other."""
-    is_slice = "[" in (data.eval_split or "")
-    named = {file.path.resolve() for found in held_out for file in found.files if data.eval and not is_slice}
+    whole = [found for found in held_out if "[" not in (found.source.split or "")]  # a slice leaves rows to train on
+    named = {file.path.resolve() for found in whole for file in found.files}
     parts = [holdout.set_files_aside(found, named) for found in train]
     if data.eval is not None:
-        pass
-    elif is_slice:
+        return [kept for kept, _ in parts], held_out
+    if "[" in (data.eval_split or ""):
         held_out = [holdout.set_files_aside(found, ())[0] for found in held_out]
     elif data.eval_split == "auto":
         held_out = [found if found.files else aside for found, (_, aside) in zip(held_out, parts, strict=True)]

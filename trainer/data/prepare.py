@@ -77,6 +77,7 @@ class _Done:
 
 
 def prepare(inputs: list[Input], renderer: Renderer, pairs: bool, max_rows: int | None) -> store.Store:
+    """Return the store of these files' examples, which is made unless the cache has it."""
     data, tokenizer = renderer.data, renderer.tokenizer
     key = {
         "code": code_digest(),
@@ -188,9 +189,9 @@ def file_notes(prepared: store.Store) -> list[str]:
 def _chunks(rows: Iterator[tuple[int, Row]]) -> Iterator[_Chunk]:
     chunk, size = _Chunk(0, []), 0
     for file, row in rows:
-        if chunk.rows and (file != chunk.file or size >= _CHUNK_CHARACTERS):
-            yield chunk
-        if not chunk.rows or file != chunk.file or size >= _CHUNK_CHARACTERS:
+        if file != chunk.file or size >= _CHUNK_CHARACTERS:
+            if chunk.rows:
+                yield chunk
             chunk, size = _Chunk(file, []), 0
         chunk.rows.append(row)
         size += _rough_size(row[1])
@@ -248,7 +249,7 @@ def _cores() -> int:
 
 
 def _in_order(work: Callable[[_Chunk], _Done], chunks: Iterator[_Chunk]) -> Iterator[_Done]:
-    """Only a few chunks are in flight, so memory does not grow with the data."""
+    """Work on the chunks with all cores. Only a few are in flight, so memory does not grow with the data."""
     first = list(islice(chunks, _CHUNKS_WITHOUT_WORKERS + 1))
     cores = _cores()
     if len(first) <= _CHUNKS_WITHOUT_WORKERS or cores == 1:

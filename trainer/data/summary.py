@@ -1,4 +1,4 @@
-"""The figures about a recipe's data that `check` prints and a run records."""
+"""The counts about a recipe's data that `check` prints and a run records."""
 
 import re
 from collections import Counter
@@ -126,7 +126,7 @@ def verdict(summary: Summary) -> str:
 
 
 def _counted(count: int, text: str) -> str:
-    """`text` is like "rows are bad", and is put in the singular for one."""
+    """Put a count before a text like "rows are bad", which is turned into the singular for one."""
     if count == 1:
         verbs = {"are": "is", "have": "has"}
         text = re.sub(r"\b(row|example)s (\w+)", lambda m: f"{m[1]} {verbs.get(m[2], m[2] + 's')}", text, count=1)
@@ -139,7 +139,7 @@ def _skipped(counts: Counter[str]) -> int:
 
 
 def headline(summary: Summary) -> list[str]:
-    """What every run says about its data: the layout, and all that was left out, cut or is odd."""
+    """Give the lines that every run prints about its data: the layout, and all that was left out, cut or is odd."""
     s = summary
     several = len(s.layouts) > 1
     layouts = ", ".join(f"{name} ({_counted(rows, 'rows')})" if several else name for name, rows in s.layouts.items())

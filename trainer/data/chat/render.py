@@ -149,10 +149,10 @@ class Renderer:
         if last.get("prefill"):
             asked = replace(asked, messages=earlier)
             text = "".join(self.exchange(asked, prefill.marked(last), tally)).rpartition(prefill.END)[0]
-            wanted = self.exchange(asked, answer, Tally())[1] if answer else ""
+            reply = self.exchange(asked, answer, Tally())[1] if answer else ""
         else:
-            text, wanted = self.exchange(asked, answer or {"role": "assistant", "content": "a"}, tally)
-        tokens, wanted = self._encoder.prompt(text), wanted if answer else ""
+            text, reply = self.exchange(asked, answer or {"role": "assistant", "content": "a"}, tally)
+        tokens, reply = self._encoder.prompt(text), reply if answer else ""
         self._require_in_vocabulary([tokens])
         tally.longest = max(tally.longest, len(tokens))
         limit = min(self.data.max_length, self.data.max_prompt_length or self.data.max_length)
@@ -166,7 +166,7 @@ class Renderer:
                 raise RowError(f"its prompt's {len(tokens):,} tokens exceed {key}; {_CUT_OR_DROP}")
             tally.counts.update(truncated=1, truncated_tokens=excess)
             tokens = tokens[np.r_[0, 1 + excess : len(tokens)]]
-        return tokens, wanted, self._encoder.passage(Passage(wanted, [], set())).ids.tolist()
+        return tokens, reply, self._encoder.passage(Passage(reply, [], set())).ids.tolist()
 
     def _require_in_vocabulary(self, sequences: list[Tokens]) -> None:
         for sequence in sequences:
@@ -224,11 +224,12 @@ class Renderer:
                 tally.counts.update(split=1, pieces=len(sequences))
                 return sequences
             sequences.append(tokens)
-            done, fruitless = done + len(passage.spans), 0 if tokens.trained[:limit].any() else fruitless + 1
+            done += len(passage.spans)
+            fruitless = 0 if np.count_nonzero(tokens.trained[:limit]) else fruitless + 1
             if fruitless >= _FRUITLESS_PASSAGES and len(dialogue.trained) - done > _REPLIES_WORTH_SKIPPING:
                 for message in dialogue.messages[dialogue.trained[done] :]:
                     size = self._encoder.count(text_of(message)) + 1
-                    unread.update(tokens=size, targets=size * bool(message.get("trained")))
+                    unread.update(tokens=size, targets=size if message.get("trained") else 0)
                 break
         if len(sequences) > 1:
             tally.notes["make several sequences, since the template rewrites earlier turns"] += 1

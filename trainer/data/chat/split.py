@@ -103,7 +103,8 @@ class Splitter:
     def _plan(self, blocks: list[int], done: int, room: int) -> _Plan:
         new = blocks[done]
         is_reply = self._dialogue.messages[self._edges[new]]["role"] == "assistant"
-        first, stop = max(0, new - is_reply), new + 1
+        first = max(0, new - 1) if is_reply else new
+        stop = new + 1
         while first and self._size(first - 1, new) <= room * _CONTEXT and self._size(first - 1, stop) <= room:
             first -= 1
         while done + 1 < len(blocks) and self._size(first, blocks[done + 1] + 1) <= room:

@@ -88,7 +88,7 @@ def named_template(name: str) -> str | None:
 
 
 def choose(setting: str, tokenizer: Any) -> "Templates":
-    """The templates that `data.chat_template` asks for."""
+    """Return the templates that `data.chat_template` asks for."""
     if setting == "auto":
         own = tokenizer.chat_template
         sources = own if isinstance(own, dict) else {"default": own}
@@ -236,11 +236,12 @@ def shape_of(messages: list[Message]) -> Shape:
 
 
 def stand_in(shape: Shape, tools: int) -> tuple[list[Message], list[Tool], dict[str, tuple[int, str]]]:
-    """A conversation of this shape with a unique mark for each piece of content, and the message and part of each."""
+    """Make a conversation of this shape with a mark for each piece of content, and map marks to message and part."""
     marks: dict[str, tuple[int, str]] = {}
 
     def mark(index: int, part: str) -> str:
-        marks[name := f"zq{len(marks)}qz"] = (index, part)
+        name = f"zq{len(marks)}qz"
+        marks[name] = (index, part)
         return name
 
     messages = []

@@ -81,6 +81,8 @@ def _refuse_altered_reply(messages: list[Message], index: int, written: str) -> 
 
 
 class Turns:
+    """Finds the passages and the trained spans of conversations, for one template in one mode."""
+
     def __init__(self, template: Template, control: re.Pattern[str], eos: str | None, has_tools: bool) -> None:
         self.template, self._control, self._eos, self._has_tools = template, control, eos, has_tools
 
@@ -137,7 +139,8 @@ class Turns:
         passage, last, done, leaps = Passage("", [], set()), None, 0, True
         while done < len(trained):
             turns: list[_Turn] = []
-            if last and leaps and (count := len(passage.spans)) >= _AT_ONCE:
+            count = len(passage.spans)
+            if last and leaps and count >= _AT_ONCE:
                 turns = self._leap(last, messages, tools, trained[done - 1 : done + 3 * count])
                 leaps = bool(turns)
             turns = turns or [self._turn(messages, tools, trained[done], whole)]
@@ -193,7 +196,8 @@ class Turns:
         """Find where a reply starts in `shown`, which is the conversation rendered up to and with it."""
         template, before, thinks = self.template, messages[:index], has_thoughts(messages[index])
         for mode in [template.mode(True)] if thinks or not template.mode(False) else map(template.mode, (False, True)):
-            if shown.startswith(prompt := template.render(before, tools, prompt=True, **mode)):
+            prompt = template.render(before, tools, prompt=True, **mode)
+            if shown.startswith(prompt):
                 return len(prompt)
         switch = template.switch
         if thinks and switch and template.mode_is_given and template.arguments[switch.name] == switch.off:
@@ -210,9 +214,11 @@ class Turns:
         prolonged = before[-1] | {"content": before[-1]["content"] + "\0"}
         floor = alike(shown, template.render([*before[:-1], prolonged, messages[index]], tools))
         for length in [len(header), *reversed([tag.start() for tag in _THOUGHT_TAG.finditer(header)])]:
-            if shown.startswith(opened := prompt[: len(prompt) - len(header) + length]):
+            opened = prompt[: len(prompt) - len(header) + length]
+            if shown.startswith(opened):
                 return len(opened)
-            if (length or not header) and (at := shown.rfind(header[:length], floor, words)) >= 0:
+            at = shown.rfind(header[:length], floor, words)
+            if at >= 0 and (length or not header):
                 return at + length
         raise NotShownError(f"the chat template writes {_named(messages, index)} otherwise than it asks for it")
 
@@ -231,7 +237,8 @@ class Turns:
         """The text with a stop token after its last reply, the end of that token, and the token."""
         end = len(text.rstrip())
         closing = self._closing_token
-        if closing and (at := text.rfind(closing, start)) >= 0 and text[at:].rstrip() == self._closing.rstrip():
+        at = text.rfind(closing, start) if closing else -1
+        if closing and at >= 0 and text[at:].rstrip() == self._closing.rstrip():
             return text, at + len(closing), closing
         last = [found for found in self._control.finditer(text, max(start, end - 64)) if found.end() == end]
         if last and not message["content"].rstrip().endswith(last[0].group()):
@@ -265,7 +272,8 @@ class Turns:
     def _openings(self) -> dict[str, str]:
         """GLM has no closing token: a reply ends with the one that opens the next role's turn."""
         openings = {}
-        for role, reply in [("user", "assistant"), ("tool", "call")][: 1 + self._has_tools]:
+        replies = {"user": "assistant", "tool": "call"} if self._has_tools else {"user": "assistant"}
+        for role, reply in replies.items():
             messages, _, _ = stand_in(shape_of_roles("user", reply, role), 0)
             try:
                 before, after = self.template.render(messages[:2], []), self.template.render(messages, [])
@@ -290,9 +298,9 @@ class Turns:
         starts = [found.end() for found in re.finditer(re.escape(header), whole)]
         if len(starts) != len(replies) or not trained:
             return None
-        passage, wanted = Passage(whole, [], set()), set(trained)
+        passage, trained_replies = Passage(whole, [], set()), set(trained)
         for index, start, limit in zip(replies, starts, [*starts[1:], len(whole)], strict=True):
-            if index not in wanted:
+            if index not in trained_replies:
                 continue
             if index == len(messages) - 1:
                 passage.text, end, stop = self._stopped(whole, start, messages[index])

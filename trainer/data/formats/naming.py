@@ -30,8 +30,10 @@ def _with_our_names(value: Any, shaping: Shaping) -> Any:
         message = item | {keys[key]: item[key] for key in item.keys() & keys}
         message = {key: held for key, held in message.items() if key not in keys or key in keys.values()}
         role_key = "role" if "role" in message else "from"
-        if not isinstance(role := message.get(role_key), str):
+        written = message.get(role_key)
+        if not isinstance(written, str):
             return value
-        if (role := roles.get(role, role)) is not None:
+        role = roles.get(written, written)
+        if role is not None:
             messages.append(message | {role_key: role})
     return messages if items else value

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from trainer.data.formats.leftovers import account_for
@@ -54,10 +55,12 @@ def parts_of(value: Any, what: str, note: Note) -> Parts:
 
 def joined(texts: list[str]) -> str:
     """Join parts, with a line break between two that would otherwise run into each other."""
-    return "".join(
-        "\n" * bool(before[-1:].strip() and text[:1].strip()) + text
-        for before, text in zip(["", *texts], texts, strict=False)
-    )
+    pieces = texts[:1]
+    for before, text in pairwise(texts):
+        if before[-1:].strip() and text[:1].strip():
+            pieces.append("\n")
+        pieces.append(text)
+    return "".join(pieces)
 
 
 def _read_part(item: Any, parts: Parts, what: str, note: Note) -> str:

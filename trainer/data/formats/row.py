@@ -107,9 +107,9 @@ class Row:
         """Add a column for each format. Where no answer is needed, a row may lack the columns of one."""
         for ours, form in self.shaping.formats.items():
             form = self._prompt_format(form) if ours == "prompt" else form
-            wanted = set(map(folded, substitution.columns_in(form)))
-            if ours == "prompt" or self.needs_answer or wanted <= self.given.keys():
-                if wanted and wanted <= self.present and not wanted & self.given.keys():
+            named = set(map(folded, substitution.columns_in(form)))
+            if ours == "prompt" or self.needs_answer or named <= self.given.keys():
+                if named and named <= self.present and not named & self.given.keys():
                     raise RowError(f"the columns of data.{ours}_format are empty")
                 self.names[ours] = f"{ours}_format"
                 self.given[self.names[ours]] = self.filled(form, f"data.{ours}_format", note)

@@ -36,7 +36,8 @@ def to_calls(value: Any, what: str, note: Note) -> list[dict[str, Any]]:
         identifier = take(outer, "call_id", "id", "tool_use_id", "tool_call_id")
         inner = structured(outer.pop("function"), f"the tool call of {what}") if "function" in outer else None
         function = outer if inner is None else fields(inner, what) if isinstance(inner, dict) else {}
-        if not isinstance(name := take(function, "name"), str):
+        name = take(function, "name")
+        if not isinstance(name, str):
             raise RowError(f"a tool call of {what} has no name")
         where = f'"arguments" of the call to {name} in {what}'
         written = take(function, "arguments", "parameters", "args", "input", "params")
@@ -45,7 +46,8 @@ def to_calls(value: Any, what: str, note: Note) -> list[dict[str, Any]]:
             raise RowError(f"{where} is {kind_of(arguments)}; expected an object")
         json_text(arguments, where)
         left = {key: field for key, field in (outer | function).items() if key not in ("type", "index", "id")}
-        if written is None and (unread := [key for key, field in left.items() if isinstance(field, dict) and field]):
+        unread = [key for key, field in left.items() if isinstance(field, dict) and field]
+        if written is None and unread:
             raise RowError(f'the call to {name} in {what} has its arguments under "{unread[0]}"; expected "arguments"')
         account_for(left, f"the call to {name} in {what}", note)
         call = {"type": "function", "function": {"name": name, "arguments": arguments}}

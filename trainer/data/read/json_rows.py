@@ -25,9 +25,12 @@ def json_rows(file: IO[str], name: str, is_turn: Callable[[Any], bool]) -> Itera
         yield from _streamed(file, name)
         return
     for number, line in numbered_lines(file, name):
-        # Files that were joined with `cat` have a byte order mark in mid-file.
-        if isinstance(line, RowError) or (line := line.lstrip("\ufeff").strip(" \t")).strip():
+        if isinstance(line, RowError):
             yield number, line
+            continue
+        text = line.lstrip("\ufeff").strip(" \t")  # files that were joined with `cat` have a mark in mid-file
+        if text.strip():
+            yield number, text
 
 
 def _has_a_row_on_each_line(head: str, is_turn: Callable[[Any], bool]) -> bool:

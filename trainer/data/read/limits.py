@@ -14,7 +14,8 @@ _LARGEST_SCANNED = 64 * 2**20  # a larger file is not unpacked twice
 
 def require_few_rows(rows: int, path: Path, name: str) -> None:
     """Allow a file one row or line for each of its bytes, beyond the free ones."""
-    if rows > (limit := FREE_ROWS + path.stat().st_size):
+    limit = FREE_ROWS + path.stat().st_size
+    if rows > limit:
         raise UnfitError(
             f"{name}: the file unpacks to more than {limit:,} rows or lines, the limit for its size.\n"
             "Remove its empty or repeated rows, or save it without compression."
@@ -23,7 +24,8 @@ def require_few_rows(rows: int, path: Path, name: str) -> None:
 
 def require_few_bytes(size: int, path: Path, name: str) -> None:
     """Allow a file to unpack to `MAX_RATIO` times its size, beyond the free bytes."""
-    if size > (limit := FREE_BYTES + MAX_RATIO * path.stat().st_size):
+    limit = FREE_BYTES + MAX_RATIO * path.stat().st_size
+    if size > limit:
         raise UnfitError(
             f"{name}: the file unpacks to more than {limit:,} bytes, the limit for its size.\n"
             "Remove its empty or repeated rows, or save it without compression."
