@@ -13,7 +13,8 @@ from trainer.engine.learner import _first_lengths
 from trainer.launch.topology import Topology
 from trainer.plan.machine import this_machine
 from trainer.recipe.load import load_recipe
-from trainer.workflows.preflight.check import Pins, preflight
+from trainer.workflows.preflight.check import preflight
+from trainer.workflows.preflight.pins import Pins
 
 LEAN = ["execution.offload=true", "execution.tile_tokens=16"]
 

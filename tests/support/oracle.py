@@ -13,7 +13,8 @@ from trainer.data.corpus import open_corpus
 from trainer.model.loading.source import find_model
 from trainer.model.patches import import_bitsandbytes_offline
 from trainer.recipe.load import load_recipe
-from trainer.workflows.preflight.check import Pins, prepare_data
+from trainer.workflows.preflight.check import prepare_data
+from trainer.workflows.preflight.pins import Pins
 
 import_bitsandbytes_offline()
 

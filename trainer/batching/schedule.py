@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.errors import UnfitError
-from trainer.recipe.schema import Recipe, Training
+from trainer.recipe.schema import Recipe, ResumePoint, Training
 
 _MOST_STEPS = 10**9
 
@@ -18,36 +18,81 @@ def _order(examples: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, 0, epoch]).permutation(examples)
 
 
+_BEGINNING = ResumePoint(step=0, epoch=0, example=0, learning_rate=0)
+
+
 @dataclass(frozen=True)
 class Schedule:
     examples: int
     batch_size: int
     steps: int
     seed: int | None  # None keeps the files' order
+    origin: ResumePoint = _BEGINNING  # where the run took over from another
 
     @classmethod
     def of(cls, recipe: Recipe, examples: int) -> "Schedule":
-        training = recipe.training
+        training, origin = recipe.training, recipe.training.resumed_at or _BEGINNING
         per_epoch = math.ceil(examples / training.batch_size)
-        wanted = training.max_steps or round(training.epochs * per_epoch, 9)
-        if wanted > _MOST_STEPS and not training.max_steps:  # a huge max_steps is how people write "until stopped"
+        length = training.max_steps or round(training.epochs * per_epoch, 9)
+        if length > _MOST_STEPS and not training.max_steps:  # a huge max_steps is how people write "until stopped"
             raise UnfitError(f"training.epochs: {training.epochs} makes a run of over {_MOST_STEPS:,} steps. Lower it.")
-        if examples and not wanted:
+        if examples and not length:
             raise UnfitError(f"training.epochs: {training.epochs} makes a run of no step at all. Raise it.")
-        steps = math.ceil(wanted)
-        return cls(examples, training.batch_size, steps, training.seed if recipe.data.shuffle else None)
+        steps = math.ceil(length)
+        if not training.max_steps:  # the steps before the origin may have had another size, or other data
+            left = math.ceil((examples - origin.example) / training.batch_size)
+            steps += origin.step + left - (origin.epoch + 1) * per_epoch
+        return cls(examples, training.batch_size, steps, training.seed if recipe.data.shuffle else None, origin)
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.examples / self.batch_size)
 
+    @property
+    def _first_epochs_steps(self) -> int:
+        return math.ceil((self.examples - self.origin.example) / self.batch_size)
+
+    def _span(self, step: int) -> tuple[int, int, int]:
+        """Return a step's epoch, and where its examples begin and end in that epoch's order.
+
+        The steps up to the origin were another run's. They get typical examples, which serve for estimates.
+        """
+        taken = step - 1 - self.origin.step
+        if taken < 0:
+            epoch, index = divmod(step - 1, self.steps_per_epoch)
+            start = index * self.batch_size
+        elif taken < self._first_epochs_steps:
+            epoch, start = self.origin.epoch, self.origin.example + taken * self.batch_size
+        else:
+            later, index = divmod(taken - self._first_epochs_steps, self.steps_per_epoch)
+            epoch, start = self.origin.epoch + 1 + later, index * self.batch_size
+        return epoch, start, min(start + self.batch_size, self.examples)
+
     def positions(self, step: int) -> list[int]:
         """Return the examples of a step, counted from 1. An epoch's last step may be short."""
-        epoch, index = divmod(step - 1, self.steps_per_epoch)
-        start, end = index * self.batch_size, min((index + 1) * self.batch_size, self.examples)
+        epoch, start, end = self._span(step)
         if self.seed is None:
             return list(range(start, end))
         return [int(position) for position in _order(self.examples, self.seed, epoch)[start:end]]
+
+    def all_positions(self) -> list[int]:
+        """Return each example that the run meets after its origin, in order and once."""
+        last = min(self.steps, self.origin.step + self._first_epochs_steps + self.steps_per_epoch)
+        return sorted({position for step in range(self.origin.step + 1, last + 1) for position in self.positions(step)})
+
+    def place_after(self, step: int) -> tuple[int, int]:
+        """Return the epoch that follows a step, and how many of its examples have been taken by then."""
+        if step == self.origin.step:
+            return self.origin.epoch, self.origin.example
+        epoch, _, end = self._span(step)
+        return (epoch + 1, 0) if end == self.examples else (epoch, end)
+
+    def is_due(self, step: int, interval: float | str | None) -> bool:
+        """Tell whether a recipe's "share of the run, number of steps, or epoch" comes round after a step."""
+        if isinstance(interval, str):
+            return self.place_after(step)[1] == 0
+        every = self.in_steps(interval)
+        return every > 0 and step % every == 0
 
     def in_steps(self, amount: float | str | None) -> int:
         """Turn a recipe's "share of the run, number of steps, or epoch" into a number of steps; 0 for none."""

@@ -60,7 +60,11 @@ def train(
         recipe = load(words, config, smoke)
         from trainer.workflows.train import Request
 
-        return Request(recipe, smoke, nproc, launcher, restart)
+        options = {"--config": config, "--nproc": nproc, "--launcher": launcher}
+        typed = [*words, *(f"{name}={value}" for name, value in options.items() if value)]
+        if smoke:
+            typed.append("--smoke")
+        return Request(recipe, smoke, nproc, launcher, restart, typed)
 
     run_to_exit(request)
 
@@ -70,28 +74,38 @@ def train(
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The new run's directory.")
 @nproc_option
 @trust_option
-def replay(run: Path, output: Path, nproc: int | None, trust_code: bool) -> None:
+@click.option("--ancestor", type=click.IntRange(min=0), hidden=True)  # which `replay` gives to its own children
+def replay(run: Path, output: Path, nproc: int | None, trust_code: bool, ancestor: int | None) -> None:
     """Run RUN again from its manifest, and say whether the losses match."""
+    from trainer.launch.child import run_in_child
     from trainer.plan.machine import this_machine
     from trainer.run.manifest import require_manifest
     from trainer.workflows import replay, trust
-    from trainer.workflows.train import Request
+    from trainer.workflows.train import Replayed, Request
 
     if started_by_launcher():
         raise UnfitError("`trainer replay` starts its own ranks. Run it without a launcher, with --nproc.")
-    manifest = require_manifest(run)
-    recipe = replay.replay_recipe(manifest, run, output)
+    stage = replay.stage_of(require_manifest(run), run, output, ancestor)
+    manifest, recipe = stage.manifest, stage.recipe
     if not trust_code:
         recipe = trust.trusted_recipe(run, manifest, recipe, trust.TRAIN_SECTIONS)
+    if manifest.lineage:
+        parent = manifest.lineage[-1]
+        say(f"First {parent.run} is replayed, up to step {parent.step:,}.")
+        words = ["replay", str(run.absolute()), f"--output={output}", f"--ancestor={len(manifest.lineage) - 1}"]
+        if nproc:
+            words.append(f"--nproc={nproc}")
+        if trust_code:
+            words.append("--trust-code")
+        run_in_child(words)
     if manifest.smoke:
         use_cpu_only()
     machine = this_machine()
     ranks = nproc or replay.replay_ranks(manifest, machine)
     changes = replay.environment_differences(manifest, machine, ranks)
     say("\n  ".join(["The environment differs:", *changes]) if changes else "The environment is the same.")
-    run_to_exit(
-        lambda: Request(recipe, manifest.smoke, ranks, replay_of=manifest), then=lambda: replay.compare(run, output)
-    )
+    request = Request(recipe, manifest.smoke, ranks, replayed=Replayed(run, manifest, stage.last_step))
+    run_to_exit(lambda: request, then=lambda: replay.compare(run, stage))
 
 
 def run_to_exit(

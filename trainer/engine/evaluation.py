@@ -8,8 +8,8 @@ from trainer.generation.replies import ReplyParser
 from trainer.recipe.schema import Recipe
 from trainer.rewards.judge import Judge, Verdict, sample_of
 from trainer.run import checkpoints
-from trainer.run.best import Criterion, best_saved, kept_step, unknown_figure
-from trainer.run.metrics import SAMPLES, Line, read_metrics
+from trainer.run.best import Criterion, best_saved, kept_step, lines_to_rank, unknown_figure
+from trainer.run.metrics import SAMPLES, Line
 
 _SAMPLES = 3
 
@@ -62,7 +62,7 @@ class KeepBest(Callback):
         settings, criterion = loop.job.recipe.evaluation, Criterion.of(loop.job.recipe)
         verdict = None
         if loop.world.is_main:
-            lines, saved = [*read_metrics(loop.run), line], best_saved(loop.run, criterion)
+            lines, saved = [*lines_to_rank(loop.run, criterion), line], best_saved(loop.run, criterion)
             if (
                 not any(criterion.is_in(earlier) for earlier in lines) and criterion.figure not in settings.figures
             ):  # which may judge no reply yet
@@ -88,6 +88,6 @@ class KeepBest(Callback):
         if (saved := best_saved(loop.run, criterion)) is None:
             warn(f"no checkpoint has a value of {criterion.figure}, so final/ is the last step.")
             return
-        if (best := criterion.ranked(read_metrics(loop.run))[0])["step"] != step:
+        if (best := criterion.ranked(lines_to_rank(loop.run, criterion))[0])["step"] != step:
             warn(f"step {best['step']} was the best, but its checkpoint is not in {loop.run}.")
         say(f"final/ is step {step}, the best by {criterion.figure} ({saved[criterion.figure]:.4f})")

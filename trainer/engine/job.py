@@ -44,6 +44,7 @@ class Job(BaseModel):
     evaluations: HeldOutPlan = HeldOutPlan()
     start: Path | None = None  # the tensors of adapter.start_from
     teacher: ModelSource | None = None
+    last_step: int | None = None  # before the schedule's end, where a replay needs no more
 
     @property
     def run(self) -> Path:

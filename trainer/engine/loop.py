@@ -30,7 +30,7 @@ from trainer.engine.progress import Display, closing_words
 from trainer.engine.spikes import Spikes
 from trainer.engine.strategies import apply_strategy
 from trainer.engine.watchdog import Watchdog
-from trainer.errors import AgreedError
+from trainer.errors import RETRYABLE, AgreedError
 from trainer.launch.control import RunControl
 from trainer.launch.watch import Watch
 from trainer.plan.strategies import sharding_of
@@ -52,8 +52,9 @@ class Loop:
         self.job, self.world, self.watch, self.run = job, world, watch, job.run
         self.corpus = job.corpus()
         self.schedule = Schedule.of(job.recipe, len(self.corpus.train))
+        last_step = job.last_step or self.schedule.steps
         self.control = RunControl(
-            self.run, job.recipe, self.corpus, self.schedule, world, watch, self.save, last_step=self.schedule.steps
+            self.run, job.recipe, self.corpus, self.schedule, world, watch, self.save, last_step=last_step
         )
         self.callbacks = with_evaluation(job.recipe, find_callbacks(job.recipe.plugins))
         if not job.recipe.objective.scored_by:  # whose loss is near zero whatever happens
@@ -89,9 +90,21 @@ class Loop:
             evaluated = any(line["step"] == step for line in metrics.evaluations(metrics.read_metrics(self.run)))
             found = step, evaluated, require_manifest(self.run).steps
         self.control.step, self._evaluated, self.control.last_step = world.from_main(found)
+        self._require_origin()
         losses = list(metrics.losses(metrics.read_metrics(self.run)).values()) if world.is_main else []
         self._watchdog = Watchdog(self.job.recipe.training, world.from_main(losses))
         self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _require_origin(self) -> None:
+        """End a run that goes on from another's checkpoint, unless it has that, and all nodes mean the same one."""
+        origin, world = self.schedule.origin, self.world
+        if origin.step and (self.step < origin.step or any(other != origin for other in world.from_all(origin))):
+            error = AgreedError(
+                f"training.resume_from: this run's copy of step {origin.step:,} is damaged, or its nodes found "
+                "different checkpoints. The same command tries again."
+            )
+            error.exit_code = RETRYABLE
+            raise error
 
     def _restore(self) -> None:
         """Build the model and the optimizer, as the checkpoint of `step` has them."""
@@ -263,8 +276,7 @@ class Loop:
             self.control.fail(f"plugins: {faults[0]}")
 
     def _due(self, interval: float | str | None) -> bool:
-        every = self.schedule.in_steps(interval)
-        return self.step == self.last_step or (every > 0 and self.step % every == 0)
+        return self.step == self.last_step or self.schedule.is_due(self.step, interval)
 
     def _save_is_overdue(self) -> bool:
         minutes = self.job.recipe.output.save_minutes

@@ -33,7 +33,7 @@ class CachedReference:
         if control.world.is_main:
             hashes = np.concatenate([split.column("hash")[positions] for split, positions in self._pairs()])
             folders = [checkpoints.folder(control.run, control.step), control.run]
-            found = ReferenceCache.read(require_manifest(control.run).id, hashes, folders)
+            found = ReferenceCache.read(require_manifest(control.run).first.id, hashes, folders)
         cache = control.world.from_main(found)
         assert cache is not None
         self.cache = cache
@@ -44,9 +44,8 @@ class CachedReference:
         return self._control.step > 0 and not self.cache.is_whole
 
     def _pairs(self) -> Iterator[tuple[Split, list[int]]]:
-        corpus, schedule = self._control.corpus, self._control.schedule
-        steps = range(1, min(schedule.steps, schedule.steps_per_epoch) + 1)
-        yield corpus.train, sorted(position for step in steps for position in schedule.positions(step))
+        corpus = self._control.corpus
+        yield corpus.train, self._control.schedule.all_positions()
         if corpus.held_out is not None:
             yield corpus.held_out, list(range(len(corpus.held_out)))
 

@@ -299,6 +299,19 @@ class Data(Section):
         return [Source.model_validate(shared | values) for values in given]
 
 
+class ResumePoint(Section):
+    """Where a run took over from the checkpoint of `training.resume_from`."""
+
+    step: Annotated[int, Field(ge=0)]
+    """Of that checkpoint."""
+    epoch: Annotated[int, Field(ge=0)]
+    """How many passes over this run's data were complete."""
+    example: Annotated[int, Field(ge=0)]
+    """How many examples of the next pass had been taken."""
+    learning_rate: NonNegative
+    """Of that step."""
+
+
 class Training(Section):
     epochs: Positive = 1
     """Passes over the data; it may be a fraction."""
@@ -340,6 +353,10 @@ class Training(Section):
     """For how many steps in a row, counted across resumes."""
     seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(no_boolean)] = 42
     """Of the adapter, the data's order, sampling and dropout."""
+    resume_from: Text | None = None
+    """A run, its address or one of its checkpoints, from which this run goes on with its optimizer and its step."""
+    resumed_at: ResumePoint | None = None
+    """Where that was. The run fills it in, in its stored recipe."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -82,16 +82,25 @@ class Criterion:
         return sum(line["step"] > best[0]["step"] for line in evaluations(lines)) if best else 0
 
 
-def comparable_lines(manifest: Manifest, lines: list[Line], metric: str) -> list[Line]:
-    """Return the lines that have `metric`, without those of earlier runs in the lineage that measured another thing."""
+def _since_last_change(manifest: Manifest, lines: list[Line], metric: str) -> list[Line]:
+    """Leave out the lines of earlier runs in the lineage for which `metric` measured another thing."""
 
     def measured(run: Manifest) -> tuple[str, str | None]:
         held_out = run.data.get("eval") if metric.startswith("eval_") else None
         return definition(run.recipe, metric), held_out.hash if held_out else None
 
     unlike = [ancestor.step for ancestor in manifest.lineage if measured(ancestor.manifest) != measured(manifest)]
-    since = max(unlike, default=-1)
-    return [line for line in lines if line["step"] > since and isinstance(line.get(metric), int | float)]
+    return [line for line in lines if line["step"] > max(unlike, default=-1)]
+
+
+def comparable_lines(manifest: Manifest, lines: list[Line], metric: str) -> list[Line]:
+    """Return the lines that have `metric`, without those of earlier runs in the lineage that measured another thing."""
+    return [line for line in _since_last_change(manifest, lines, metric) if isinstance(line.get(metric), int | float)]
+
+
+def lines_to_rank(run: Path, criterion: Criterion) -> list[Line]:
+    """Read the lines of a run that `criterion` can set against each other."""
+    return _since_last_change(require_manifest(run), read_metrics(run), criterion.figure)
 
 
 def worse_than_start(manifest: Manifest, lines: list[Line], step: int) -> str | None:
@@ -111,7 +120,7 @@ def worse_than_start(manifest: Manifest, lines: list[Line], step: int) -> str | 
 def best_saved(run: Path, criterion: Criterion, steps: Sequence[int] | None = None) -> Line | None:
     """Return the best evaluation of those whose step has a checkpoint: on this disk, or else among `steps`."""
     saved = checkpoints.steps(run) if steps is None else steps
-    return next((line for line in criterion.ranked(read_metrics(run)) if line["step"] in saved), None)
+    return next((line for line in criterion.ranked(lines_to_rank(run, criterion)) if line["step"] in saved), None)
 
 
 def kept_step(run: Path, steps: Sequence[int] | None = None) -> int | None:

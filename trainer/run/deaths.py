@@ -13,9 +13,9 @@ from pydantic import BaseModel, ValidationError
 from trainer import errors
 from trainer.console import complain, redact
 from trainer.run import checkpoints, logs
-from trainer.run.directory import STARTS_WITHOUT_PROGRESS
 from trainer.storage.files import write_whole
 
+STARTS_WITHOUT_PROGRESS = 5
 PEER_SECONDS = 3  # for the other ranks and nodes to read their counts, and refuse too
 _KILLED = "was killed without a word, as when the host's memory runs out or the node is lost."
 

@@ -1,7 +1,5 @@
 """Compare a stored run with the one that a command asks for."""
 
-import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 from trainer.recipe import credentials
 from trainer.recipe.rewards import placeless
 from trainer.recipe.schema import Recipe
+from trainer.run import migrations
 from trainer.run.directory import START_DECIDES
 from trainer.run.manifest import Manifest
 
@@ -68,7 +67,7 @@ def recipe_differences(before: Recipe, now: Recipe) -> list[Change]:
             # Where their files lie is free too. What those hold is compared by hash.
             old["rewards"], new["rewards"] = (placeless(recipe.objective.scored_by) for recipe in (before, now))
         for key in old | new:
-            if old.get(key) != new.get(key) and not is_redacted_form(old.get(key), new.get(key)):
+            if old.get(key) != new.get(key) and not migrations.is_redacted_form(old.get(key), new.get(key)):
                 changes.append(Change(f"{section}.{key}", f"{section}.{key}: {old.get(key)} -> {new.get(key)}"))
     return changes
 
@@ -129,10 +128,3 @@ def is_corrected(before: Manifest, now: Manifest) -> bool:
 
     other_code = before.data["train"].code != now.data["train"].code
     return other_code and settings(before) == settings(now) and only_tokens_differ(before, now)
-
-
-def is_redacted_form(stored: Any, typed: Any) -> bool:
-    """Tell whether `stored` is `typed` as 0.1 wrote it, with "[redacted]" for whatever looked like a credential."""
-    parts = json.dumps(stored, default=str).split("[redacted]")
-    pattern = ".+?".join(map(re.escape, parts))
-    return len(parts) > 1 and re.fullmatch(pattern, json.dumps(typed, default=str)) is not None

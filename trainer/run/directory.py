@@ -17,7 +17,6 @@ from trainer.run import checkpoints, reference
 from trainer.run.manifest import Manifest, Memory, Start, read_manifest, require_manifest
 from trainer.storage import files
 
-STARTS_WITHOUT_PROGRESS = 5
 START = "start.safetensors"  # the run's copy of the adapter that it starts from
 SAMPLER = "vllm"  # the folder of the adapter that a server samples with
 # The keys under `adapter` that the adapter which a run starts from decides.
@@ -44,7 +43,8 @@ MOVED_BY_RESTART = ("tensorboard", "wandb", *_OWN)  # trackers only add to their
 def on_ranks(recipe: Recipe, ranks: int) -> Recipe:
     """Turn a batch size for each rank, in examples or in tokens, into one for all `ranks`."""
     for key in ("batch_size", "batch_tokens"):
-        if (own := getattr(recipe.training, f"{key}_per_rank")) is not None:
+        own = getattr(recipe.training, f"{key}_per_rank")
+        if own is not None:
             recipe = recipe.changed("training", **{key: own * ranks, f"{key}_per_rank": None})
     return recipe
 
@@ -60,7 +60,8 @@ def with_batch_of(recipe: Recipe, stored: Recipe) -> Recipe:
 def unused(run: Path, joint: str) -> Path:
     """Return the first of NAME-2, NAME-3 and so on that does not exist, with `joint` for the hyphen."""
     run = run if run.name else run.absolute()
-    return next(path for n in itertools.count(2) if not (path := run.with_name(f"{run.name}{joint}{n}")).exists())
+    paths = (run.with_name(f"{run.name}{joint}{number}") for number in itertools.count(2))
+    return next(path for path in paths if not path.exists())
 
 
 class InUseError(UnfitError):

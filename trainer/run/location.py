@@ -7,9 +7,8 @@ from pathlib import Path
 from trainer.console import say, warn
 from trainer.errors import UnfitError
 from trainer.run import checkpoints
-from trainer.run.best import Criterion, best_saved
+from trainer.run.best import Criterion, best_saved, lines_to_rank
 from trainer.run.manifest import read_manifest, require_manifest
-from trainer.run.metrics import read_metrics
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def _best(run: Path) -> int:
     criterion = Criterion.of(recipe)
     if (saved := best_saved(run, criterion)) is None:
         raise UnfitError(f"--step best: no checkpoint of {run} has been evaluated. {saved_steps(run)}")
-    if (best := criterion.ranked(read_metrics(run))[0])["step"] != saved["step"]:
+    if (best := criterion.ranked(lines_to_rank(run, criterion))[0])["step"] != saved["step"]:
         warn(f"step {best['step']} was better, but has no checkpoint. A run with evaluation.best keeps its best.")
     say(f"The best checkpoint is that of step {saved['step']}: {criterion.figure} {saved[criterion.figure]:.4f}")
     return int(saved["step"])

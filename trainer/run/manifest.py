@@ -16,6 +16,7 @@ from trainer.recipe import credentials, text
 from trainer.recipe.schema import Recipe
 from trainer.run import migrations
 from trainer.storage.files import file_digest, shipped, write_whole
+from trainer.storage.records import JsonRecord
 from trainer.version import __version__
 
 FORMAT = 1
@@ -33,7 +34,7 @@ LIBRARIES = (
 )
 
 
-class _Record(BaseModel):
+class _Record(JsonRecord, BaseModel):
     model_config = ConfigDict(extra="allow")  # what a later version adds within this format is kept
 
 
@@ -120,16 +121,24 @@ class Manifest(Environment):
     tokens_changed_at: list[int] = []  # the steps after which the same files gave other tokens
 
     @property
-    def release(self) -> str:
-        """The version of recipe-trainer that began the run, or its first ancestor."""
-        first = self.lineage[0].manifest if self.lineage else self
-        return first.versions["recipe-trainer"] or ""
+    def first(self) -> "Manifest":
+        """The run that took the first step: this one, or its oldest ancestor."""
+        return self.lineage[0].manifest if self.lineage else self
 
-    def as_begun(self, recipe: Recipe) -> Recipe:
+    @property
+    def release(self) -> str:
+        """The version of recipe-trainer that took the first step."""
+        return self.first.versions["recipe-trainer"] or ""
+
+    def as_begun(self, recipe: Recipe, with_data: bool = True) -> Recipe:
         """Return a command's recipe with the values that this run fixed when it began, where the command has none."""
-        recipe = migrations.with_earlier_defaults(recipe, self.recipe, self.release)
-        if recipe.data.template_date is None:
-            recipe = recipe.changed("data", template_date=self.recipe.data.template_date)
+        stored = self.recipe if with_data else self.recipe.model_copy(update={"data": recipe.data})
+        recipe = migrations.with_earlier_defaults(recipe, stored, self.release)
+        recipe = recipe.changed("data", template_date=recipe.data.template_date or stored.data.template_date)
+        recipe = recipe.changed("training", resumed_at=stored.training.resumed_at)
+        if self.lineage:
+            recipe = recipe.changed("training", resume_from=recipe.training.resume_from or stored.training.resume_from)
+            recipe = recipe.changed("adapter", start_from=recipe.adapter.start_from or stored.adapter.start_from)
         return recipe
 
     def changed_plugins(self, other: "Manifest") -> list[str]:

@@ -4,6 +4,7 @@ A stored recipe lists every key that its release had. So a new key, or a new def
 `EARLIER_DEFAULTS`. A rule that only new runs must meet belongs in `recipe/new_runs.py`, and never in the schema.
 """
 
+import json
 import re
 from datetime import date, datetime, timedelta
 from pathlib import Path
@@ -97,6 +98,13 @@ def _columns_passed_over(stored: dict[str, Any]) -> list[str]:
     notes = stored["data_summary"].get("notes", [])
     lists = [note.partition(": ")[2] for note in notes if note.startswith("columns that are ")]
     return [name for listed in lists for name in listed.split(", ") if _READ_SINCE_0_1.fullmatch(name)]
+
+
+def is_redacted_form(stored: Any, typed: Any) -> bool:
+    """Tell whether `stored` is `typed` as 0.1 wrote it, with "[redacted]" for whatever looked like a credential."""
+    parts = json.dumps(stored, default=str).split("[redacted]")
+    pattern = ".+?".join(map(re.escape, parts))
+    return len(parts) > 1 and re.fullmatch(pattern, json.dumps(typed, default=str)) is not None
 
 
 def _detected_encodings(stored: dict[str, Any]) -> dict[str, str]:

@@ -1,11 +1,15 @@
 """Word the refusal of a command that differs from the stored run, with each way on."""
 
-from collections.abc import Iterator
+import math
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.errors import UnfitError
+from trainer.recipe.schema import Recipe
+from trainer.run import continuation
 from trainer.run.differences import Change, is_corrected, listed, only_tokens_differ
 from trainer.run.directory import unused
 from trainer.run.manifest import Manifest
@@ -27,8 +31,14 @@ class Place:
     step: int  # of its newest checkpoint
 
 
-def of_run(place: Place, changes: list[Change], asked: Manifest | None = None) -> UnfitError:
-    """Refuse `changes`. With `asked`, new tokens from the same files get an offer of their own."""
+@dataclass(frozen=True)
+class Command:
+    recipe: Recipe
+    words: Sequence[str]  # after `trainer train`
+
+
+def of_run(place: Place, changes: list[Change], command: Command, asked: Manifest | None = None) -> UnfitError:
+    """Refuse the `changes` of a command. With `asked`, new tokens from the same files get an offer of their own."""
     stored = place.manifest
     has_new_tokens = asked is not None and stored.status != "finished" and only_tokens_differ(stored, asked)
     offer = f"To go on from its checkpoint at step {place.step} with the new tokens, add {_NEW_TOKENS}"
@@ -43,10 +53,30 @@ def of_run(place: Place, changes: list[Change], asked: Manifest | None = None) -
         ]
         return UnfitError("\n".join(lines))
     ways = _ways_on(place)
+    if place.step and place.key != "output.hub_repo" and not continuation.fixed(changes):
+        going_on = shlex.join(_going_on(place, changes, command))
+        ways.insert(0, f"To go on from its step {place.step:,} with the change, as a new run:\n  {going_on}")
     if has_new_tokens:
         ways.append(offer)
     where = place.name if place.key == "output.dir" else f"{place.key}: {place.name}"
     return UnfitError(f"{where} holds a run that differs from this one:\n{listed(changes)}" + "\n".join(ways))
+
+
+def _going_on(place: Place, changes: list[Change], command: Command) -> list[str]:
+    """Write the command again, so that it goes on from the stored run, and keeps its own run elsewhere."""
+    output, training = command.recipe.output, command.recipe.training
+    values: dict[str, object] = {continuation.KEY: place.name, "output.dir": unused(Path(output.dir).expanduser(), "-")}
+    for key, name in (("output.remote", output.remote), ("output.hub_repo", output.hub_repo)):
+        if name:
+            values[key] = f"{name.rstrip('/')}-step-{place.step}"
+    keys = {change.key for change in changes}
+    if place.step >= place.manifest.steps:  # no step is left, unless the change makes the run longer
+        if training.max_steps and "training.max_steps" not in keys:
+            values["training.max_steps"] = 2 * place.step
+        elif not training.max_steps and not keys & {"training.epochs", "data.train"}:
+            values["training.epochs"] = math.ceil(training.epochs) + 1
+    kept = [word for word in command.words if word.partition("=")[0] not in values]
+    return ["trainer", "train", *kept, *(f"{key}={value}" for key, value in values.items())]
 
 
 def _ways_on(place: Place) -> list[str]:

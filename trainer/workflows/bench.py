@@ -77,6 +77,7 @@ def bench_recipe(recipe: Recipe, folder: Path, layers: int | None, steps: int, r
     data = Data(train=str(folder / "rows.jsonl"), max_length=length, max_prompt_length=max(1, prompt_length))
     output = Output(dir=str(folder / "run"), log_every=1, ephemeral=True)
     recipe = recipe.model_copy(update={"data": data, "output": output})
+    recipe = recipe.changed("training", resume_from=None)
     recipe = with_start(recipe)[0].changed("adapter", start_from=None).model_copy(update={"evaluation": Evaluation()})
     recipe = recipe.changed("training", max_steps=steps + 1, batch_size=rows, max_loss=None)
     recipe = recipe.changed("training", batch_size_per_rank=None, batch_tokens=None, batch_tokens_per_rank=None)

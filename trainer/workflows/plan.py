@@ -8,7 +8,6 @@ from trainer.data import sources
 from trainer.data.corpus import open_corpus
 from trainer.engine.strategies.zero_config import users_config
 from trainer.errors import UnfitError
-from trainer.launch.topology import Topology
 from trainer.model.loading.source import find_architecture, find_model
 from trainer.model.loading.teacher import teacher_architecture
 from trainer.plan.choose import choose_execution
@@ -20,15 +19,15 @@ from trainer.plan.optimizers import require_pairing
 from trainer.plan.partitioning import chosen_partitioning, cost_model
 from trainer.recipe.objectives import Sampling
 from trainer.recipe.schema import Recipe
+from trainer.run.directory import on_ranks
 from trainer.storage import buckets, hub
 from trainer.workflows.preflight.check import (
-    Pins,
     inspect_model,
     longest_example,
     prepare_data,
-    with_batch_size,
     with_examples_per_step,
 )
+from trainer.workflows.preflight.pins import Pins
 from trainer.workflows.preflight.start_from import with_start
 
 _STEPS_SAMPLED = 32
@@ -41,7 +40,7 @@ def estimate(
     machine, ranks = parse_gpus(gpus) if gpus is not None else (here := this_machine(), max(1, len(here.gpus)))
     if host_memory is not None:
         machine = machine.model_copy(update={"memory": int(host_memory * 2**30)})
-    return plan(with_batch_size(recipe, Topology(1, ranks)), machine, ranks, tokens, price)
+    return plan(on_ranks(recipe, ranks), machine, ranks, tokens, price)
 
 
 def plan(recipe: Recipe, machine: Machine, ranks: int, tokens: float | None, price: float | None) -> Plan:

@@ -6,7 +6,8 @@ from trainer.data.corpus import Corpus, open_corpus
 from trainer.data.summary import summarize
 from trainer.model.loading.source import find_model
 from trainer.recipe.schema import Recipe
-from trainer.workflows.preflight.check import Pins, check_local_sources, prepare_data, require_fit_data
+from trainer.workflows.preflight.check import check_local_sources, prepare_data, require_fit_data
+from trainer.workflows.preflight.pins import Pins
 
 
 def prepare(recipe: Recipe) -> tuple[Corpus, Any]:

@@ -1,4 +1,4 @@
-"""Describe a job as the manifest that its run stores, and read back what a stored run has pinned."""
+"""Describe a job as the manifest that its run stores."""
 
 import uuid
 from typing import Any
@@ -16,17 +16,6 @@ from trainer.recipe.rewards import renamed
 from trainer.recipe.schema import Recipe, Source
 from trainer.run.manifest import DataPin, Manifest, ModelPin, this_environment
 from trainer.storage.files import file_digest
-from trainer.workflows.preflight.check import Pins
-
-
-def pins_of(manifest: Manifest | None, recipe: Recipe) -> Pins:
-    if manifest is None:
-        return Pins()
-    before, now = manifest.recipe.model, recipe.model
-    same_model = (before.name, before.revision) == (now.name, now.revision)
-    data = {name: commit for pin in manifest.data.values() for name, commit in pin.revisions.items()}
-    teacher = manifest.teacher if manifest.recipe.objective.taught_by == recipe.objective.taught_by else None
-    return Pins(manifest.model.revision if same_model else None, data, manifest, teacher.revision if teacher else None)
 
 
 def _anchored(recipe: Recipe) -> Recipe:
@@ -49,6 +38,7 @@ def _anchored(recipe: Recipe) -> Recipe:
     if rewards := recipe.objective.scored_by:
         recipe = recipe.changed("objective", rewards=renamed(rewards, user_code.anchored))
     recipe = recipe.changed("adapter", start_from=anchor(recipe.adapter.start_from))
+    recipe = recipe.changed("training", resume_from=anchor(recipe.training.resume_from))
     if recipe.teacher:
         recipe = recipe.changed("objective", teacher=anchor(recipe.teacher.name))
     return recipe.changed("model", name=anchor(recipe.model.name))

@@ -20,6 +20,20 @@ def smoke_recipe(name: str, overrides: Sequence[str]) -> Recipe:
     """Load a recipe as its smoke run. Overrides apply on top, but only pick the model's miniature, and never push."""
     files, top = layers_of(name, overrides)
     real = with_plugins(build([*files, *top]))
+    values = _smoke_values(real) | {"data": _smoke_data(real, files, top)}
+    recipe = with_plugins(build([*files, Layer("--smoke", values, built_in=True), *top]))
+    rewards = recipe.objective.scored_by
+    if rewards and NOISE not in (reward.name for reward in rewards):  # an override has named others
+        recipe = recipe.changed("objective", rewards=[*rewards, Reward(name=NOISE)])
+    if recipe.objective.samples_on_server:  # which has the real model
+        recipe = recipe.changed("objective", sampler="trainer").changed("execution", vllm_url=None)
+    if recipe.teacher:
+        recipe = recipe.changed("objective", teacher=TWIN, teacher_revision=None)
+    return recipe.changed("model", name=_miniature_of(real.model), revision=None).changed("output", hub_repo=None)
+
+
+def _smoke_data(real: Recipe, files: Sequence[Layer], overrides: Sequence[Layer]) -> dict[str, object]:
+    """Choose the bundled data, and drop the keys that describe the recipe's own."""
     sample = real.objective.kind.sample
     if any(layer.source == "ornith-35b-lora" for layer in files) and sample == "tool-calls":
         sample = "summaries"
@@ -34,33 +48,35 @@ def smoke_recipe(name: str, overrides: Sequence[str]) -> Recipe:
         **dict.fromkeys(["eval_split", "files", "system", "prompt_format", "response_format"]),
         **dict.fromkeys(["min_length", "other_columns", "message_keys", "roles", "prompt_fallbacks", "transform"]),
     }
-    overlong = "truncate" if real.data.overlong == "auto" else real.data.overlong  # a few short steps are enough
+    # Rows that an override brings keep the recipe's limit, so that all that is said of their length holds for it.
+    if not any(layer.get(("data", key)) for layer in overrides for key in ("train", "eval")):
+        data["max_length"] = 1024
+        if real.data.overlong == "auto":  # a few short steps are enough
+            data["overlong"] = "truncate"
+    return data
+
+
+def _smoke_values(real: Recipe) -> dict[str, dict[str, object]]:
+    """Make the run short, and take out what a miniature or the bundled data cannot serve."""
     best = "eval_reward" if real.objective.scored_by else "eval_loss"
     values: dict[str, dict[str, object]] = {
-        "data": data | {"max_length": 1024, "overlong": overlong},
         # The real adapter does not fit a miniature, and the metrics may need columns that the bundled data lacks.
         "adapter": {"start_from": None},
         "evaluation": {"metrics": [], "best": real.evaluation.best and best, "higher_is_better": None},
         "training": {"max_steps": 4, "batch_size": 4, "warmup": 0}
         # Random weights have a loss that a limit for real ones would stop.
-        | dict.fromkeys(["batch_size_per_rank", "batch_tokens", "batch_tokens_per_rank", "max_loss"]),
+        | dict.fromkeys(["batch_size_per_rank", "batch_tokens", "batch_tokens_per_rank", "max_loss", "resume_from"]),
         "output": {"dir": default_smoke_dir(real), "log_every": 1, "trackers": [], "remote": None},
     }
-    if sampling := real.objective.sampling:
+    sampling, rewards = real.objective.sampling, real.objective.scored_by
+    if sampling:
         values["objective"] = {"max_new_tokens": min(16, sampling.max_new_tokens)}
-    if rewards := real.objective.scored_by:  # a user's function too may need columns that the bundled data lacks
+    if rewards:  # a user's function too may need columns that the bundled data lacks
         kept = [reward.model_dump() for reward in rewards if not reads_rows([reward])]
         values["objective"] = values["objective"] | {"rewards": [*kept, NOISE]}
     if real.adapter.layers is not None:  # a miniature has few
         values["adapter"] = {"start_from": None, "layers": [-1]}
-    recipe = with_plugins(build([*files, Layer("--smoke", values, built_in=True), *top]))
-    if rewards and NOISE not in (reward.name for reward in recipe.objective.scored_by):  # an override has named others
-        recipe = recipe.changed("objective", rewards=[*recipe.objective.scored_by, Reward(name=NOISE)])
-    if recipe.objective.samples_on_server:  # which has the real model
-        recipe = recipe.changed("objective", sampler="trainer").changed("execution", vllm_url=None)
-    if recipe.teacher:
-        recipe = recipe.changed("objective", teacher=TWIN, teacher_revision=None)
-    return recipe.changed("model", name=_miniature_of(real.model), revision=None).changed("output", hub_repo=None)
+    return values
 
 
 def _miniature_of(model: Model) -> str:

@@ -28,9 +28,10 @@ from trainer.run.location import final_step
 from trainer.run.manifest import read_manifest
 from trainer.run.metrics import read_metrics
 from trainer.storage.files import value_digest
-from trainer.workflows.preflight.check import preflight, require_fit_data, with_batch_size
+from trainer.workflows.preflight.check import preflight, require_fit_data
+from trainer.workflows.preflight.pins import pinned
 from trainer.workflows.recipes import runnable_recipe
-from trainer.workflows.record import manifest_of, pins_of
+from trainer.workflows.record import manifest_of
 
 MOST_RUNS = 256
 _BY_A_TASK_METRIC = "A task metric ranks any runs: add evaluation.metrics=[rouge_l] evaluation.best=eval_rouge_l."
@@ -170,12 +171,10 @@ def _check(point: _Point, nproc: int | None, smoke: bool) -> _Checked:
     """Check a run as `train` would, which also fills the data cache."""
     machine, run = this_machine(), point.entry.run
     topology, earlier = find_topology(nproc, len(machine.gpus)), read_manifest(run)
-    recipe = with_batch_size(point.recipe, topology, earlier)
-    if earlier:
-        recipe = earlier.as_begun(recipe)
     try:
         with quietly():
-            job = preflight(recipe, topology, machine, pins_of(earlier, recipe), must_fit=True)
+            recipe, pins = pinned(point.recipe, topology, earlier)
+            job = preflight(recipe, topology, machine, pins, must_fit=True)
             require_fit_data(job.summary, recipe)
     except UnfitError as error:
         raise UnfitError(f"No run is started, since {run.name} is unfit: {error}") from error

@@ -1,5 +1,6 @@
 """One start of a run: the checks, the run directory, and then the ranks, here or under a launcher."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,7 @@ from trainer.recipe import credentials
 from trainer.recipe.plugins import with_plugins
 from trainer.recipe.schema import Recipe
 from trainer.run import checkpoints, directory, refusals
+from trainer.run.continuation import parent_changes
 from trainer.run.decision import Action, Decision, decide
 from trainer.run.differences import recipe_differences
 from trainer.run.examples import write_examples
@@ -32,16 +34,25 @@ from trainer.run.manifest import Manifest, Start, read_manifest, this_environmen
 from trainer.storage.files import free_bytes
 from trainer.sync.store import RunStore, StoredRun
 from trainer.workflows.attempt import Attempt
-from trainer.workflows.preflight.check import preflight, require_fit_data, with_batch_size
+from trainer.workflows.preflight.check import preflight, require_fit_data
 from trainer.workflows.preflight.inputs import require_inputs_outside
+from trainer.workflows.preflight.pins import Pins, pinned
+from trainer.workflows.preflight.resume_from import Parent, find_parent, lineage_of, stage_checkpoint
 from trainer.workflows.preflight.start_from import keep_start
 from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
 from trainer.workflows.preflight.trained_rows import record_trained_rows
 from trainer.workflows.preflight.vllm_server import require_server
-from trainer.workflows.record import manifest_of, pins_of
+from trainer.workflows.record import manifest_of
 from trainer.workflows.replay import require_replayable
 from trainer.workflows.smoke import default_smoke_dir
 from trainer.workflows.trust import record_code
+
+
+@dataclass(frozen=True)
+class Replayed:
+    run: Path
+    manifest: Manifest  # of that run, or of one of its ancestors
+    last_step: int | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,12 @@ class Request:
     nproc: int | None = None
     launcher: str | None = None
     restart: bool = False
-    replay_of: Manifest | None = None
+    words: Sequence[str] = ("RECIPE",)  # of the command, for advice
+    replayed: Replayed | None = None
+
+    @property
+    def command(self) -> refusals.Command:
+        return refusals.Command(self.recipe, self.words)
 
 
 def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
@@ -71,8 +87,11 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
     stored = None if request.restart else read_manifest(run)
     if stored is None:
         _require_place_for_new_run(request, attempt, machine)
-    job = _checked_job(request, stored, topology, machine)
+    recipe, pins = _pinned_recipe(request, stored, topology)
+    job = preflight(recipe, topology, machine, pins, must_fit=True)
     asked = manifest_of(job, request.smoke)
+    if pins.parent:
+        asked.lineage = lineage_of(asked, pins.parent)
     record_code(asked)
     decision = _decide(request, stored, asked, run)
     if decision.action is Action.FINISHED:
@@ -81,11 +100,12 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
         return Outcome(code=errors.FINISHED, message=message)
     with refusals.explaining_bad_rows(stored, asked):
         require_fit_data(job.summary, job.recipe)
-    if request.replay_of:
-        require_replayable(request.replay_of, asked)
+    if request.replayed:
+        require_replayable(request.replayed.manifest, asked)
+        job.last_step = request.replayed.last_step
     if decision.action is Action.REFUSE:
         assert stored is not None
-        raise refusals.of_run(_place(request, stored), decision.changes, asked)
+        raise refusals.of_run(_place(request, stored), decision.changes, request.command, asked)
 
     if attempt.is_main:
         require_server(job, must_answer=True)
@@ -93,7 +113,7 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
     _fetch_weights(job)
     if attempt.is_main:
         _prepare_directory(request, attempt, decision, asked)
-        _record_start(job, asked)
+        _record_start(job, asked, pins.parent)
         attempt.begin_uploads()
     watch.on_exit = partial(directory.end, run, record=attempt.is_main)
 
@@ -117,10 +137,8 @@ def _place(request: Request, stored: Manifest) -> refusals.Place:
 def _require_same_in_store(request: Request, store: RunStore, stored: StoredRun) -> None:
     assert stored.manifest is not None
     recipe = directory.with_batch_of(stored.manifest.as_begun(request.recipe), stored.manifest.recipe)
-    changes = recipe_differences(stored.manifest.recipe, recipe)
-    if changes:
-        place = refusals.Place(store.key, store.name, stored.manifest, max(stored.steps, default=0))
-        raise refusals.of_run(place, changes)
+    place = refusals.Place(store.key, store.name, stored.manifest, max(stored.steps, default=0))
+    _require_same_recipe(request, recipe, place)
 
 
 def _require_place_for_new_run(request: Request, attempt: Attempt, machine: Machine) -> None:
@@ -128,23 +146,28 @@ def _require_place_for_new_run(request: Request, attempt: Attempt, machine: Mach
         directory.require_run_or_free(attempt.run)
     if request.restart:
         require_inputs_outside(request.recipe, "--restart would move it aside")
-    if not request.smoke and not request.replay_of:
+    if not request.smoke and not request.replayed:
         require_volume(request.recipe, has_gpus=bool(machine.gpus))
 
 
-def _checked_job(request: Request, stored: Manifest | None, topology: Topology, machine: Machine) -> Job:
-    """Run the checks, with what the stored run has pinned. A recipe that differs from it is refused before them."""
-    is_disposable = _is_disposable(request, stored)
-    resumable = None if stored is None or (is_disposable and stored.status == "finished") else stored
-    pinned = request.replay_of or resumable
-    recipe = with_batch_size(with_plugins(request.recipe), topology, resumable)
-    if pinned:
-        recipe = pinned.as_begun(recipe)
+def _require_same_recipe(request: Request, recipe: Recipe, place: refusals.Place) -> None:
+    changes = recipe_differences(place.manifest.recipe, recipe) + parent_changes(place.manifest, recipe)
+    if changes:
+        raise refusals.of_run(place, changes, request.command)
+
+
+def _pinned_recipe(request: Request, stored: Manifest | None, topology: Topology) -> tuple[Recipe, Pins]:
+    """Complete the recipe from the earlier run. One that differs from the stored run is refused before slow checks."""
+    recipe, replayed, is_disposable = with_plugins(request.recipe), request.replayed, _is_disposable(request, stored)
+    if replayed:
+        recipe, pins = pinned(recipe, topology, replayed.manifest, replayed.run)
+    elif stored and is_disposable and stored.status == "finished":
+        recipe, pins = pinned(recipe, topology)
+    else:
+        recipe, pins = pinned(recipe, topology, stored)
     if stored and not is_disposable:
-        changes = recipe_differences(stored.recipe, recipe)
-        if changes:
-            raise refusals.of_run(_place(request, stored), changes)
-    return preflight(recipe, topology, machine, pins_of(pinned, recipe), must_fit=True)
+        _require_same_recipe(request, recipe, _place(request, stored))
+    return recipe, pins
 
 
 def _decide(request: Request, stored: Manifest | None, asked: Manifest, run: Path) -> Decision:
@@ -181,11 +204,16 @@ def _prepare_directory(request: Request, attempt: Attempt, decision: Decision, a
     directory.require_run_or_free(run)
 
 
-def _record_start(job: Job, asked: Manifest) -> None:
-    run, recipe = job.run, job.recipe
+def _record_start(job: Job, asked: Manifest, parent: Parent | None) -> None:
+    """Record the start, and give the run its own copy of what it starts from."""
+    run, recipe, origin = job.run, job.recipe, job.recipe.training.resumed_at
+    step, taken_over = checkpoints.newest_step(run), []
+    if origin and step < origin.step:  # at the first start, or where the copy has been lost
+        parent = parent or find_parent(str(recipe.training.resume_from), origin.step)
+        step, taken_over = origin.step, stage_checkpoint(parent, read_manifest(run) or asked, run)
     start = Start(
         **this_environment().model_dump(),
-        step=checkpoints.newest_step(run),
+        step=step,
         world_size=job.ranks,
         strategy=job.choices.strategy,
         dtype=job.choices.dtype,
@@ -194,6 +222,8 @@ def _record_start(job: Job, asked: Manifest) -> None:
     )
     directory.begin(run, asked, start)
     keep_start(job.start, run)
+    if taken_over:
+        directory.move_in(run, taken_over)
     record_trained_rows(job, run)
     names = partial(sequence_names, recipe.objective.kind)
     write_examples(run, job.corpus().train, job.source.tokenizer(), recipe.trains_on_pairs, names)

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import shlex
 import shutil
 import signal
 import time
@@ -90,6 +91,21 @@ def test_a_pod_with_an_empty_disk_resumes_and_the_remote_keeps_what_the_disk_doe
     adapter = "final/adapter_model.safetensors"  # which is over the limit of one copy request, as set for tests
     assert store.get(f"{store.folder}/old-2/{adapter}") == (unbroken[1] / adapter).read_bytes()
     assert [request for request in store.relay.requests if request.startswith(f"GET /{store.folder}/{adapter}")]
+
+
+def test_the_refusal_on_an_empty_disk_gives_a_command_that_goes_on_from_the_bucket(store, pod, unbroken):
+    pod(STOP_AT="3").wait()
+    refused = pod("training.learning_rate=1e-3").wait()
+    [offered] = [shlex.split(line) for line in refused.err.splitlines() if "resume_from" in line]
+    theirs = store.names(store.folder)
+    assert trainer(*offered[1:], target=starts.impatient, env=store.environment | {"STOP_AT": "4"}).code == 143
+    shutil.rmtree("run-2")
+    trainer(*offered[1:], target=starts.impatient, env=store.environment).ok()
+
+    rates = [line["learning_rate"] for line in steps(unbroken[1])]
+    assert [line["learning_rate"] for line in steps("run-2")] == pytest.approx(rates[:3] + [r / 2 for r in rates[3:]])
+    assert manifest("run-2")["lineage"][0]["run"] == f"s3://{store.folder}" and store.names(store.folder) == theirs
+    assert [start["step"] for start in manifest("run-2")["starts"]] == [3, 4]
 
 
 def test_a_pod_that_is_killed_in_an_upload_leaves_no_half_checkpoint(store, pod, unbroken):

@@ -46,6 +46,7 @@ def input_paths(recipe: Recipe) -> list[tuple[str, str]]:
     named += [("data.train", source.place) for source in data.train_sources()]
     named += [("data.eval", source.place) for source in data.eval_sources() if data.eval]
     named += [("adapter.start_from", start) for start in [recipe.adapter.start_from] if start]
+    named += [("training.resume_from", parent) for parent in [recipe.training.resume_from] if parent]
     named += [("objective.teacher", recipe.teacher.name)] if recipe.teacher else []
     paths = [(key, value) for key, value in named if _is_path(key, value)]
     zero = recipe.execution.deepspeed_config
@@ -55,6 +56,8 @@ def input_paths(recipe: Recipe) -> list[tuple[str, str]]:
 def _is_path(key: str, value: str) -> bool:
     if value.startswith((SAMPLE_PREFIX, "miniature:", "REMOTE:")) or buckets.is_url(value):
         return False
+    if key == "training.resume_from":  # which is never a Hub id
+        return True
     if key == "data.chat_template":
         return not is_jinja(value) and ("/" in value or value.endswith(".jinja") or Path(value).is_file())
     return not hub.looks_like_id(value) or format_of(value) is not None or Path(value).exists()
@@ -100,6 +103,8 @@ def pack(name: str, overrides: Sequence[str], smoke: bool, mounts: Sequence[dict
             continue  # a smoke run brings its own data
         elif smoke and key == "objective.teacher":
             continue  # and its own teacher
+        elif smoke and key == "training.resume_from" and key not in overridden:
+            continue  # and begins with the first step
         elif _is_mounted(path, mounts):
             continue
         elif _is_on_volume(path) and (path.startswith("/") or not _exists_here(path)):

@@ -1,7 +1,7 @@
 """Check the recipe, the model, the machine and the data, the quickest first, before any weight is fetched."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from pydantic import Field
 
@@ -30,26 +30,17 @@ from trainer.plan.sizes import Sizes
 from trainer.recipe.new_runs import require_fit_for_new_run
 from trainer.recipe.objectives import Sampling
 from trainer.recipe.schema import Recipe
-from trainer.run.directory import on_ranks
 from trainer.run.manifest import Manifest
 from trainer.storage import hub
 from trainer.storage.records import JsonRecord
 from trainer.workflows.preflight.evaluation import plan_evaluations, require_known_metrics
+from trainer.workflows.preflight.pins import Pins, pinned
+from trainer.workflows.preflight.resume_from import with_resume_point
 from trainer.workflows.preflight.second_model import check_labelled_steps, with_second_model
 from trainer.workflows.preflight.secrets import secrets_notes
 from trainer.workflows.preflight.start_from import with_start
 from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
 from trainer.workflows.preflight.vllm_server import require_servable, require_server
-
-
-@dataclass(frozen=True)
-class Pins:
-    """The Hub commits of a run's first start, to which every later start keeps."""
-
-    model: str | None = None
-    data: Mapping[str, str] = field(default_factory=dict)
-    earlier: Manifest | None = None
-    teacher: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +74,8 @@ class UnfitDataError(UnfitError):
 def check(recipe: Recipe, machine: Machine) -> Check:
     """Check all that a run on `machine` would. Unfit rows are returned as problems, and anything else is raised."""
     topology = find_topology(None, len(machine.gpus))
-    job = preflight(with_batch_size(recipe, topology), topology, machine, Pins(), must_fit=False)
+    recipe, pins = pinned(recipe, topology)
+    job = preflight(recipe, topology, machine, pins, must_fit=False)
     found = job.summary.model_dump() | job.choices.model_dump(include={"strategy", "dtype"})
     reason = objection(job.summary, recipe.data.on_bad_row)
     if reason is None:
@@ -104,14 +96,10 @@ def require_fit_data(summary: Summary, recipe: Recipe) -> None:
         say(listed(summary.problems))
 
 
-def with_batch_size(recipe: Recipe, topology: Topology, earlier: Manifest | None = None) -> Recipe:
-    """Multiply a batch size for each rank by the ranks of the first start, so that it then stays fixed."""
-    return on_ranks(recipe, earlier.starts[0].world_size if earlier and earlier.starts else topology.ranks)
-
-
 def with_examples_per_step(recipe: Recipe, corpus: Corpus, earlier: Manifest | None = None) -> Recipe:
     """Turn `batch_tokens` into the number of examples that hold so many on average. A run keeps its first start's."""
-    if (wanted := recipe.training.batch_tokens) is None or not len(corpus.train):
+    tokens = recipe.training.batch_tokens
+    if tokens is None or not len(corpus.train):
         return recipe
     if corpus.train.sampling:
         raise UnfitError(
@@ -119,10 +107,10 @@ def with_examples_per_step(recipe: Recipe, corpus: Corpus, earlier: Manifest | N
             "which counts prompts."
         )
     mean = float(corpus.train.column("tokens").mean())
-    size = max(1, min(round(wanted / mean), len(corpus.train)))
-    if earlier and earlier.recipe.training.batch_tokens == wanted:
+    size = max(1, min(round(tokens / mean), len(corpus.train)))
+    if earlier and earlier.recipe.training.batch_tokens == tokens:
         size = earlier.recipe.training.batch_size
-    say(f"Batch: {size:,} examples of {mean:,.0f} tokens on average, for {wanted:,} tokens a step")
+    say(f"Batch: {size:,} examples of {mean:,.0f} tokens on average, for {tokens:,} tokens a step")
     return recipe.changed("training", batch_size=size)
 
 
@@ -222,7 +210,7 @@ def _longest_sequence(corpus: Corpus) -> int:
 
 def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, must_fit: bool) -> Job:
     """Run every check, and settle the job. Bad rows are not raised, but listed in its summary: see `objection`."""
-    if pins.earlier is None:
+    if pins.earlier is None or (pins.parent and pins.earlier is pins.parent.manifest):
         require_fit_for_new_run(recipe)
     strategy, zero_config = users_config(recipe.execution)
     require_pairing(recipe, strategy)
@@ -237,7 +225,7 @@ def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, 
         footprint(Sizes(parameters=count, frozen=count, quantizable=count)).require_fit(strategy)
     check_local_sources(recipe)
     require_known_metrics(recipe)
-    recipe, start = with_start(recipe, pins.earlier)
+    recipe, start = with_start(recipe, pins.earlier, pins.folder)
     source = find_model(recipe.model, pins.model)
     source.by_name = pins.earlier is not None and pins.earlier.model.by_name
     source.weight_files()
@@ -251,6 +239,8 @@ def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, 
     data = prepare_data(recipe, source, pins)
     corpus = open_corpus(recipe, data.train, data.held_out)
     recipe = with_examples_per_step(recipe, corpus, pins.earlier)
+    if pins.parent:
+        recipe = with_resume_point(recipe, pins.parent, corpus)
     longest = _longest_sequence(corpus)
     if recipe.objective.entry.mismatches:  # the longest prompt may meet the longest answer
         longest = min(2 * longest, recipe.data.max_length)
@@ -295,8 +285,11 @@ def _require_room_for(longest: int, source: ModelSource, sampling: Sampling | No
     limit = getattr(config, "max_position_embeddings", None)
     if limit and longest > limit and sampling:
         prompt = longest - sampling.max_new_tokens
-        ways = [f"objective.max_new_tokens={limit - prompt}"] * (prompt < limit)
-        ways += [f"data.max_length={limit - sampling.max_new_tokens}"] * (sampling.max_new_tokens < limit - 1)
+        ways = []
+        if prompt < limit:
+            ways.append(f"objective.max_new_tokens={limit - prompt}")
+        if sampling.max_new_tokens < limit - 1:
+            ways.append(f"data.max_length={limit - sampling.max_new_tokens}")
         raise UnfitError(
             f"The longest prompt has {prompt:,} tokens and a reply up to {sampling.max_new_tokens:,}, and {who} "
             f"was made for {limit:,} in all. "

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trainer.errors import UnfitError
 from trainer.recipe.schema import Recipe
+from trainer.run.continuation import split_step
 from trainer.run.directory import MOVED_BY_RESTART
 from trainer.storage import buckets
 
@@ -16,6 +17,8 @@ def _inputs(recipe: Recipe) -> list[tuple[str, str]]:
     named += [("data.eval", source.place) for source in data.eval_sources()]
     named += [("plugins", place) for place in recipe.plugins]
     named += [("objective.rewards", reward.name) for reward in recipe.objective.scored_by]
+    if recipe.training.resume_from:
+        named.append(("training.resume_from", f"{split_step(recipe.training.resume_from)[0]}/checkpoints"))
     if recipe.teacher:
         named.append(("objective.teacher", recipe.teacher.name))
     return [(key, name) for key, name in named if name]

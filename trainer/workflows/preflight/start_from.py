@@ -13,12 +13,17 @@ from trainer.run.manifest import Manifest
 from trainer.storage import files
 
 
-def with_start(recipe: Recipe, earlier: Manifest | None = None) -> tuple[Recipe, Path | None]:
-    """Return the recipe with the starting adapter's settings, tokens and template, and a file of its tensors."""
+def with_start(
+    recipe: Recipe, earlier: Manifest | None = None, folder: Path | None = None
+) -> tuple[Recipe, Path | None]:
+    """Return the recipe with the starting adapter's settings, tokens and template, and a file of its tensors.
+
+    `folder` is that of the run `earlier`, where it is not output.dir.
+    """
     name = recipe.adapter.start_from
     if name is None:
         return recipe, None
-    own = Path(recipe.output.dir).expanduser().absolute() / START
+    own = (folder or Path(recipe.output.dir).expanduser().absolute()) / START
     if (
         earlier
         and earlier.recipe.adapter.start_from in (name, str(Path(name).expanduser().absolute()))

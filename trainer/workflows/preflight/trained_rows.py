@@ -17,6 +17,7 @@ from trainer.run import trained_rows
 from trainer.run.directory import disk_message
 from trainer.run.location import locate
 from trainer.run.manifest import require_manifest
+from trainer.workflows.preflight.resume_from import records_folder
 
 
 def held_out_and_trained_before(
@@ -52,8 +53,12 @@ def record_trained_rows(job: Job, run: Path) -> None:
 
 
 def _earlier_runs(recipe: Recipe) -> list[Path]:
-    """List the runs whose result or checkpoint is this recipe's model or its first adapter."""
+    """List the runs whose result or checkpoint is this recipe's model or its first adapter, or where it goes on."""
     runs = []
+    if recipe.training.resume_from:
+        parent = records_folder(recipe.training.resume_from)
+        if (parent / "manifest.json").is_file():
+            runs.append(parent)
     for name in filter(None, [recipe.model.name, recipe.adapter.start_from]):
         with suppress(UnfitError):  # which a model or an adapter from elsewhere raises
             runs.append(locate(Path(name).expanduser()).run)
