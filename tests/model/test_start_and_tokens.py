@@ -1,4 +1,3 @@
-import json
 import math
 import shutil
 from pathlib import Path
@@ -9,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import trainer as api
+from tests.support import faults
 from tests.support.finished import base_of, copy_of, edit_json, plain_run, plainly_loaded
 from tests.support.model_hub import stopping_at
 from tests.support.processes import trainer
@@ -147,20 +147,55 @@ def test_new_rows_train_alike_where_weights_are_sharded(family):
         assert_same_training(strategy, "one")
 
 
-@pytest.mark.parametrize("row", ["zero", "twin", "trained"])
-def test_an_untrained_stop_token_is_named_with_its_cure(row, caplog):
-    shutil.copytree(miniature_folder("llama"), "base")
+def base_with_stop(row="zero"):
+    shutil.copytree(miniature_folder("llama"), "base", dirs_exist_ok=True)
     stop = transformers.AutoTokenizer.from_pretrained("base").convert_tokens_to_ids("<|eot_id|>")
     tensors = load_file("base/model.safetensors")
     head = tensors["lm_head.weight"]
     head[stop] = {"zero": 0 * head[stop], "twin": 1.01 * head[stop + 1], "trained": head[stop]}[row]
     save_file(tensors, "base/model.safetensors", {"format": "pt"})
-    api.check(tiny_recipe(model={"name": "base"}))
-    assert (f"model.add_tokens='{json.dumps(['<|eot_id|>'])}'" in caplog.text) == (row != "trained")
-    caplog.clear()
-    cured = api.check(tiny_recipe(model={"name": "base", "add_tokens": ["<|eot_id|>"]}))
-    assert "untrained" not in caplog.text
-    assert cured.trainable_parameters == manifest(plain_run())["trainable_parameters"] + 2 * 64
+    return stop
+
+
+@pytest.mark.parametrize("row", ["zero", "twin", "trained"])
+def test_only_an_untrained_stop_token_gets_its_rows_trained(row):
+    base_with_stop(row)
+    added = (
+        api.check(tiny_recipe(model={"name": "base"})).trainable_parameters
+        - manifest(plain_run())["trainable_parameters"]
+    )
+    assert added == (0 if row == "trained" else 2 * 64)
+
+
+def test_an_untrained_stop_token_is_learnt_through_a_resume_an_export_and_a_later_run():
+    stop = base_with_stop()
+    recipe = tiny_recipe(model={"name": "base"}, training={"max_steps": 3, "learning_rate": 2e-2})
+    assert trainer("train", recipe, target=faults.signalled, env={"FAULT_STEP": "3"}).code == 143
+    trainer("train", recipe).ok()
+    run, ids = api.open_run("run"), torch.arange(30, 70)[None]
+    merged, base = plainly_loaded(run.export("merged", "merged")), plainly_loaded("base")
+
+    assert manifest()["model"]["trained_stops"] == ["<|eot_id|>"]
+    assert manifest()["trainable_parameters"] == sum(
+        map(torch.numel, load_file("run/final/adapter_model.safetensors").values())
+    )
+    assert (merged.lm_head.weight != base.lm_head.weight).any(1).nonzero().flatten().tolist() == [stop]
+    assert plainly_loaded("base", "run/final")(ids).logits.allclose(merged(ids).logits, atol=1e-4)
+    assert run.evaluate(rows=0).tuned["loss"] == pytest.approx(column("run", "eval_loss")[-1], rel=1e-5)
+    shutil.copytree("run/final", "peft")
+    for start in ("run", "peft"):
+        later = api.check(tiny_recipe(model={"name": "base"}, adapter={"start_from": start}))
+        assert later.trainable_parameters == manifest()["trainable_parameters"]
+
+
+def test_an_adapter_that_never_learnt_to_stop_gets_the_row_as_a_start():
+    base_with_stop()
+    foreign_adapter(Path("base").absolute())
+    sections = {"adapter": {"start_from": "theirs"}, "objective": {"type": "dpo"}, "training": ONE_STEP}
+    trainer("train", tiny_recipe(model={"name": "base"}, **sections)).ok()
+
+    assert manifest()["model"]["trained_stops"] == ["<|eot_id|>"]
+    assert column("run", "loss") == pytest.approx([math.log(2)], abs=1e-5)
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ from trainer.workflows.preflight.inputs import require_inputs_outside
 from trainer.workflows.preflight.pins import Pins, pinned
 from trainer.workflows.preflight.resume_from import Parent, find_parent, lineage_of, stage_checkpoint
 from trainer.workflows.preflight.start_from import keep_start
-from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
+from trainer.workflows.preflight.stop_tokens import settle_stop_rows
 from trainer.workflows.preflight.trained_rows import record_trained_rows
 from trainer.workflows.preflight.vllm_server import require_server
 from trainer.workflows.record import manifest_of
@@ -111,6 +111,9 @@ def start(request: Request, watch: Watch, held: ExitStack) -> Outcome:
         require_server(job, must_answer=True)
         _require_disk(job, asked.steps)
     _fetch_weights(job)
+    if job.source.trained_stops is None:  # the checks had no weights to look at
+        settle_stop_rows(job)
+        asked = manifest_of(job, request.smoke)
     if attempt.is_main:
         _prepare_directory(request, attempt, decision, asked)
         _record_start(job, asked, pins.parent)
@@ -182,13 +185,10 @@ def _decide(request: Request, stored: Manifest | None, asked: Manifest, run: Pat
 
 
 def _fetch_weights(job: Job) -> None:
-    was_on_disk = job.source.is_on_disk
     job.source.fetch_weights(expected_bytes=2 * job.sizes.parameters)
     if job.teacher and job.sizes.second:
         with about_teacher():
             job.teacher.fetch_weights(expected_bytes=2 * job.sizes.second.parameters)
-    if not was_on_disk:  # or the checks have looked already
-        warn_of_untrained_stops(job)
 
 
 def _prepare_directory(request: Request, attempt: Attempt, decision: Decision, asked: Manifest) -> None:

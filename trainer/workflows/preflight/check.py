@@ -39,7 +39,7 @@ from trainer.workflows.preflight.resume_from import with_resume_point
 from trainer.workflows.preflight.second_model import check_labelled_steps, with_second_model
 from trainer.workflows.preflight.secrets import secrets_notes
 from trainer.workflows.preflight.start_from import with_start
-from trainer.workflows.preflight.stop_tokens import warn_of_untrained_stops
+from trainer.workflows.preflight.stop_tokens import settle_stop_rows
 from trainer.workflows.preflight.vllm_server import require_servable, require_server
 
 
@@ -276,7 +276,7 @@ def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, 
     )
     if objection(summary, recipe.data.on_bad_row) is None:
         job.evaluations = plan_evaluations(job, data.renderer)
-        warn_of_untrained_stops(job)
+    settle_stop_rows(job, pins.earlier)
     return job
 
 
