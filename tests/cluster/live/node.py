@@ -44,7 +44,7 @@ cni = {{ bin_dir = "{packages}/usr/lib/cni", conf_dir = "{folder}/cni" }}
 COREFILE = """\
 . {{
     bind {address}
-    kubernetes cluster.local {{
+    kubernetes cluster.local in-addr.arpa {{
         kubeconfig {kubeconfig} admin
     }}
 }}
