@@ -8,7 +8,11 @@ from tests.support.finished import LESSONS, TOOLS, taught_run, typing
 from tests.support.processes import trainer
 from tests.support.runs import write_jsonl
 from trainer.errors import UnfitError
+from trainer.generation.generate import Reply
+from trainer.inference.prompts import Asker
 from trainer.inference.tools import read_tools
+from trainer.workflows.chat import Chat, Settings
+from trainer.workflows.results import open_result
 
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Lima"}}\n</tool_call>\n'
 
@@ -52,6 +56,19 @@ def test_words_are_shown_while_the_reply_is_still_being_made(capsys):
 def test_unfit_options_are_refused(words, message):
     refused = trainer("chat", taught_run(), *words)
     assert refused.code == 2 and message in refused.err
+
+
+def test_chat_asks_as_predict_does_with_the_runs_system_prompt_and_either_thinking_switch(monkeypatch):
+    words = ["data.system=Be brief.", "data.chat_template=deepseekv3_v5"]
+    result, prompts = open_result(taught_run(), words, ("data",)), []
+    monkeypatch.setattr(Chat, "_stream", lambda _, side, prompt: prompts.append(prompt) or Reply([], True))
+    for think in (True, False):
+        Chat(result, Settings(think=think)).answer([{"role": "user", "content": "tea"}])
+        source = result.recipe.data.train_sources()[0]
+        assert prompts[-1] == Asker(result, think).about_row({"prompt": "tea"}, source, print).ids
+    thinking, plain = map(result.decode, prompts)
+
+    assert "Be brief." in plain and thinking.endswith("<think>") and plain.endswith("</think>")
 
 
 def test_tools_come_from_a_list_from_lines_or_from_a_row_of_data():

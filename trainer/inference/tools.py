@@ -22,7 +22,7 @@ def read_tools(name: str) -> tuple[list[Tool], str | None]:
         raise UnfitError(f"--tools: {name} is not a file. Name a JSON file with a list of tool schemas.")
     try:
         if path.suffix == ".jsonl":
-            rows = (parsed(row) for _, row in read_rows(path, name, ReadOptions()))
+            rows = (parsed(row) for _, row in read_rows(path, str(path), ReadOptions()))
             value = next(rows, None)
             if isinstance(value, dict) and "tools" not in value:  # a schema on each line
                 value = [value, *rows]

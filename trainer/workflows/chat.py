@@ -12,6 +12,7 @@ from transformers import TextStreamer
 from trainer.console import say, warn
 from trainer.data.examples import Conversation, Message, Tool
 from trainer.errors import RowError, UnfitError
+from trainer.export.defaults import constant_system_prompt
 from trainer.generation.generate import Decoding, Reply, Request, generate
 from trainer.generation.replies import ReplyParser
 from trainer.inference.models import SIDES, Models, Side
@@ -61,7 +62,10 @@ class Chat:
         self.reset()
 
     def reset(self) -> None:
-        self.messages = [{"role": "system", "content": self._settings.system}] if self._settings.system else []
+        system = self._settings.system
+        if system is None:
+            system = constant_system_prompt(self._result.recipe.data)
+        self.messages = [{"role": "system", "content": system}] if system else []
 
     def load(self) -> None:
         for side in self._sides:
