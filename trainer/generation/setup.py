@@ -54,7 +54,8 @@ def generating(model: Any) -> Iterator[None]:
     """
     decoder = decoder_of(model)
     with ExitStack() as undo, torch.no_grad():
-        if (attention := decoder.config._attn_implementation) not in ("sdpa", "eager"):
+        attention = decoder.config._attn_implementation
+        if attention not in ("sdpa", "eager"):
             capped = getattr(decoder.config, "attn_logit_softcapping", None)
             decoder.set_attn_implementation("sdpa" if decoder._supports_sdpa and not capped else "eager")
             undo.callback(decoder.set_attn_implementation, attention)
@@ -65,7 +66,8 @@ def generating(model: Any) -> Iterator[None]:
             if module.training:
                 undo.callback(setattr, module, "training", True)
                 module.training = False
-            if on_cpu and (forward := faster_forward(module)):
+            forward = faster_forward(module) if on_cpu else None
+            if forward:
                 undo.callback(delattr, module, "forward")
                 vars(module)["forward"] = forward
         yield

@@ -25,7 +25,7 @@ MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 class Models:
-    """`keep_both` holds a full fine-tune and its base in memory together, where they are used by turns."""
+    """Loads each model when it is used. `keep_both` holds a full fine-tune and its base in memory together."""
 
     def __init__(self, result: Result, keep_both: bool = False, gpu: int = 0) -> None:
         self._result, self._keep_both = result, keep_both
@@ -75,7 +75,7 @@ class Models:
             return generate(model, requests, decoding, batch_size=batch_size, on_reply=on_reply)
 
     def thinking(self, side: Side) -> Thinking | None:
-        """Inside `use`: what makes the tuned model of a Quiet-STaR run think. The base never does."""
+        """Return what makes the tuned model of a Quiet-STaR run think, for use inside `use`. The base never thinks."""
         if side == "base" or not thinks(self._result):
             return None
         self._thinking = self._thinking or Thinking(self._result, self._model(side))

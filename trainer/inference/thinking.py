@@ -109,7 +109,8 @@ class Thinking:
         """Answer as `generate.generate` does. `on_thought` gets each thought of the first reply, before its token."""
         order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         replies: dict[int, Reply] = {}
-        while batch := sorted(order[len(replies) :][:batch_size]):
+        while len(replies) < len(order):
+            batch = sorted(order[len(replies) :][:batch_size])
             watchers = (on_token, on_thought) if batch[0] == 0 else (None, None)
             for row, reply in self._answer([requests[index] for index in batch], decoding, *watchers):
                 replies[batch[row]] = reply

@@ -15,7 +15,7 @@ from trainer.storage import text
 
 
 def read_tools(name: str) -> tuple[list[Tool], str | None]:
-    """The tools, and the system message that a row of data has with them."""
+    """Return the tools, and the system message that a row of data has with them."""
     is_sample = name.startswith(sources.SAMPLE_PREFIX)
     path = sources.find(Source(path=name), "--tools", {}).files[0].path if is_sample else Path(name).expanduser()
     if not path.is_file():

@@ -29,7 +29,8 @@ class _ValidJson(Section):
 
 
 def _compiles(pattern: str) -> str:
-    if found := re.search("[\a\b]", pattern):  # YAML's double quotes make a backspace of \b
+    found = re.search("[\a\b]", pattern)  # YAML's double quotes make a backspace of \b
+    if found:
         raise ValueError(f"it holds the control character {found[0]!r}. Put a pattern in single quotes")
     return checked_pattern(pattern)
 
@@ -93,7 +94,7 @@ class Reward(Section):
 
 
 def reads_rows(rewards: Sequence[Reward]) -> bool:
-    """Whether any function needs a row's columns or its prompt, beside the answer."""
+    """Tell whether any function needs a row's columns or its prompt, beside the answer."""
     return any(not reward.is_built_in or reward.options.get("column") for reward in rewards)
 
 

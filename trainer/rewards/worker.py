@@ -1,6 +1,8 @@
 """Call scoring functions in a process of their own, which can be ended when one hangs, and which imports no torch.
 
 They run in its main thread, so they may use alarms, event loops and processes, and leave the run's generators alone.
+A library's pool would not do: each call of an async batch has its own deadline, and a fault must end the function's own
+children too, and name the exit code.
 """
 
 import asyncio
@@ -56,7 +58,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class _Task:
-    reference: str
+    name: str  # of the function, as FILE.py:NAME or package.module:NAME
     key: str
     calls: Sequence[Call]
     seconds: float
@@ -69,7 +71,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(
-        self, reference: str, key: str, calls: Sequence[Call], seconds: float, poll: Callable[[], None] = lambda: None
+        self, name: str, key: str, calls: Sequence[Call], seconds: float, poll: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[int, Returned] | Fault]:
         """Yield each call's number and result as it ends, up to the first fault. `poll` is called while waiting."""
         if self._process is None:
@@ -77,10 +79,10 @@ class Worker:
         unanswered = OrderedDict.fromkeys(range(len(calls)))
         try:
             with suppress(OSError):  # the wait says why
-                self._connection.send(_Task(reference, key, calls, seconds))
-            found = self._wait(reference, None, max(seconds, _IMPORT_SECONDS), poll)
+                self._connection.send(_Task(name, key, calls, seconds))
+            found = self._wait(name, None, max(seconds, _IMPORT_SECONDS), poll)
             while unanswered and not isinstance(found, Fault):
-                found = self._wait(reference, next(iter(unanswered)), seconds, poll)
+                found = self._wait(name, next(iter(unanswered)), seconds, poll)
                 if not isinstance(found, Fault):
                     del unanswered[found[0]]
                     yield found
@@ -104,7 +106,7 @@ class Worker:
                 start_new_session=True,
             )
 
-    def _wait(self, reference: str, call: int | None, seconds: float, poll: Callable[[], None]) -> Any:
+    def _wait(self, name: str, call: int | None, seconds: float, poll: Callable[[], None]) -> Any:
         assert self._process is not None
         waited = 0.0
         while waited < seconds:
@@ -113,12 +115,13 @@ class Worker:
                 if self._connection.poll(0.1):
                     return self._connection.recv()
             poll()
-            if (code := self._process.poll()) is not None:
+            code = self._process.poll()
+            if code is not None:
                 how = f"with code {code}" if code >= 0 else f"by {signal.Signals(-code).name}"
-                return Fault(f"{reference} ended its process {how}.", call, ended=True)
+                return Fault(f"{name} ended its process {how}.", call, ended=True)
             waited += min(time.monotonic() - began, 1)  # more only if this process was frozen too
         advice = "If it does take this long, raise execution.timeout_seconds."
-        return Fault(f"{reference} did not return in {seconds:g} s. {advice}", call, ended=True)
+        return Fault(f"{name} did not return in {seconds:g} s. {advice}", call, ended=True)
 
     def close(self) -> None:
         """End the process, and all that it has started."""
@@ -157,20 +160,20 @@ def serve(descriptor: int) -> None:
 
 def _answer(task: _Task, runner: asyncio.Runner, send: Callable[[object], None]) -> None:
     try:
-        function = user_code.resolve(task.reference, task.key)
+        function = user_code.resolve(task.name, task.key)
     except TrainerError as error:
         return send(Fault(str(error).removeprefix(f"{task.key}: ")))
     if not callable(function):
-        return send(Fault(f"{task.reference} is not a function."))
+        return send(Fault(f"{task.name} is not a function."))
     send(None)
     awaited = []
     for number, call in enumerate(task.calls):
         _seed(call.seed)
         kept = Returned(metrics=defaultdict(list))
         try:
-            values = function(**_taken(function, task.reference, call, kept))
+            values = function(**_taken(function, task.name, call, kept))
         except (Exception, SystemExit) as error:
-            return send(_fault(error, task.reference, number))
+            return send(_fault(error, task.name, number))
         if inspect.isawaitable(values):
             awaited.append((number, values, kept))
         else:
@@ -180,7 +183,7 @@ def _answer(task: _Task, runner: asyncio.Runner, send: Callable[[object], None])
         try:
             send(_checked(await values, kept, task, number))
         except (Exception, SystemExit) as error:
-            send(_fault(error, task.reference, number))
+            send(_fault(error, task.name, number))
 
     async def together() -> None:
         await asyncio.gather(*(finish(*one) for one in awaited))
@@ -198,7 +201,7 @@ def _seed(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed)
 
 
-def _taken(function: Any, reference: str, call: Call, kept: Returned) -> dict[str, Any]:
+def _taken(function: Any, function_name: str, call: Call, kept: Returned) -> dict[str, Any]:
     """Return the keywords that the function's signature takes, of the call's and of TRL's two loggers."""
 
     def log_metric(name: str, value: float) -> None:
@@ -214,24 +217,24 @@ def _taken(function: Any, reference: str, call: Call, kept: Returned) -> dict[st
         signature.bind(**taken)
     except TypeError as error:
         given = ", ".join(sorted(offered))
-        raise TrainerError(f"{reference} cannot be called ({error}). It can be given {given}.") from error
+        raise TrainerError(f"{function_name} cannot be called ({error}). It can be given {given}.") from error
     return taken
 
 
-def _fault(error: BaseException, reference: str, call: int) -> Fault:
+def _fault(error: BaseException, name: str, call: int) -> Fault:
     if isinstance(error, TrainerError):
         return Fault(str(error), call)
-    return Fault(user_code.fault(error) or f"{reference}: {type(error).__name__}: {error}", call)
+    return Fault(user_code.fault(error) or f"{name}: {type(error).__name__}: {error}", call)
 
 
 def _checked(returned: Any, kept: Returned, task: _Task, call: int) -> tuple[int, Returned] | Fault:
     values, count = returned.tolist() if hasattr(returned, "tolist") else returned, task.calls[call].count
     if not isinstance(values, list | tuple) or len(values) != count:
         what = f"{len(values):,} values" if isinstance(values, list | tuple) else f"a {type(returned).__name__}"
-        return Fault(f"{task.reference} returned {what} for {count:,} completions. Return a list, one for each.", call)
+        return Fault(f"{task.name} returned {what} for {count:,} completions. Return a list, one for each.", call)
     for reply, value in enumerate(values):
         if value is not None and not _is_finite(value):
-            return Fault(f"{task.reference} returned {value!r:.60}. Return finite numbers, or None.", call, reply)
+            return Fault(f"{task.name} returned {value!r:.60}. Return finite numbers, or None.", call, reply)
     kept.values = [None if value is None else float(value) for value in values]
     return call, kept
 

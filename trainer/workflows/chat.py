@@ -41,7 +41,7 @@ class _Printer(TextStreamer):
 
 
 class Chat:
-    """The conversation goes on with the tuned model's replies; the base, if compared, answers the same history."""
+    """Holds a conversation with the tuned model. The base, if compared, answers the same history."""
 
     def __init__(self, result: Result, settings: Settings) -> None:
         self._result, self._settings, self._models = result, settings, Models(result, keep_both=settings.compare)
@@ -137,7 +137,10 @@ def converse(chat: Chat) -> None:
         say("/reset starts afresh, Ctrl-C drops a reply, and /quit or Ctrl-D ends. A line that ends in \\ goes on.")
     added: list[Message] = []
     waiting: list[dict[str, Any]] = []  # calls without a result yet
-    while (line := _read(f"{waiting[0]['function']['name']} returns" if waiting else "you", interactive)) is not None:
+    while True:
+        line = _read(f"{waiting[0]['function']['name']} returns" if waiting else "you", interactive)
+        if line is None:
+            return
         if line.strip() == "/reset":
             chat.reset()
             added, waiting = [], []
