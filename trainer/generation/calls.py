@@ -38,7 +38,7 @@ _SYNTAXES = {
         r"<\|call\|>|\Z",
     ),
     "mistral": _json_syntax(r"\[TOOL_CALLS\](?P<name>[^\s\[]+)\[ARGS\]", r"(?=\[TOOL_CALLS\])|\Z"),
-    "inkling": _json_syntax(r"(?P<name>[\w.-]+)<\|content_invoke_tool_json\|>", r"<\|end_message\|>|\Z")
+    "inkling": _json_syntax(r"(?P<name>[\w.-]+)<\|content_invoke_tool_json\|>", r"(?=<\|end_message\|>)|\Z")
     | {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content.args}"}}},
     "deepseek-v4": _xml_syntax(
         r'(?:<.DSML. calls>\s*)?<.DSML. invoke name="(?P<name>[^"]+)">',

@@ -33,6 +33,11 @@ class ReplyFormat(BaseModel):
     def _closing(self) -> str:
         return f"(?:{re.escape(self.thoughts_close)}|</think>)"
 
+    @property
+    def _header(self) -> str:
+        """Match what opens the answer, or the words before a call, which go to "commentary" in its place."""
+        return re.sub("final|user", r"(?:\g<0>|commentary)", re.escape(self.answer_open))
+
     def is_thinking(self, prompt: str, prefill: str = "") -> bool:
         """Tell whether a reply to this prompt starts within thoughts, which the template or the prefill has opened."""
         if re.search(rf"{self._opening}\s*\Z", prompt):
@@ -48,7 +53,7 @@ class ReplyFormat(BaseModel):
             thoughts.append(re.sub(rf"\A\s*{self._opening}", "", found[1]).strip())
             rest = rest[found.end() :]
         if self.answer_open:
-            rest = re.sub(rf"\A\s*{re.escape(self.answer_open)}", "", rest)
+            rest = re.sub(rf"\A\s*{self._header}", "", rest)
         return "\n\n".join(filter(None, thoughts)), rest
 
     def parse(
@@ -75,7 +80,7 @@ class ReplyFormat(BaseModel):
         thought = re.compile(rf"{self._opening}(.*?){closing}", re.DOTALL)
         thoughts, text = thought.findall(text), thought.sub("", text)
         if self.answer_open:  # the marker that closes thoughts then stands between any two messages
-            text = text.replace(self.thoughts_close, "\n").replace(self.answer_open, "")
+            text = re.sub(self._header, "", text.replace(self.thoughts_close, "\n"))
         # A closing tag alone ends thoughts that a prompt had opened, as in recorded replies.
         *unopened, text = re.split(self._closing, text)
         return [*unopened, *thoughts], text
