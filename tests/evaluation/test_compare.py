@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 import trainer as api
 from tests.evaluation.test_evaluate import answer_scores, sides
 from tests.support.commands import command
-from tests.support.finished import base_of, copy_of, finished_run, plain_run, plainly_loaded, taught_run
-from tests.support.runs import chat, chats, pairs, write_jsonl
+from tests.support.finished import base_of, copy_of, edit_json, finished_run, plain_run, plainly_loaded, taught_run
+from tests.support.runs import chat, chats, column, pairs, write_jsonl
 from trainer.evaluation.intervals import paired_interval
 
 
@@ -86,6 +86,13 @@ def test_runs_with_other_templates_get_the_same_rows_and_one_denominator():
         ids = torch.tensor(prompt + tokenizer.encode(answer["content"] + "<|im_end|>", add_special_tokens=False))
         total -= model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[len(prompt) - 1 :].sum()
     assert result["base"]["loss"] * result["counts"]["loss"] == pytest.approx(float(total), abs=1e-4)
+
+
+def test_a_run_that_samples_has_a_loss_on_its_rows_answers():
+    grpo = {"type": "grpo", "rewards": ["exact_match"]}
+    edit_json(copy_of(plain_run()) / "manifest.json", lambda manifest: manifest["recipe"].update(objective=grpo))
+    result = evaluated("run", "--losses", "losses.jsonl", "--rows", 0)
+    assert result["tuned"]["loss"] == pytest.approx(column("run", "eval_loss")[-1]) and len(lines("losses.jsonl")) == 3
 
 
 def test_with_one_token_a_row_the_interval_is_students():

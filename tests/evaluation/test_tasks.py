@@ -25,6 +25,10 @@ def task(name, **keys):
 
 def test_a_local_task_scores_the_base_and_the_tuned_model_as_plain_transformers_does():
     run = taught_run()
+    tokenizer = AutoTokenizer.from_pretrained(run / "final")
+    asked = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "tea"}], add_generation_prompt=True, tokenize=False
+    )
     choosing = task(
         "choose",
         output_type="multiple_choice",
@@ -36,15 +40,13 @@ def test_a_local_task_scores_the_base_and_the_tuned_model_as_plain_transformers_
     writing = task(
         "write",
         output_type="generate_until",
-        doc_to_text="<|im_start|>user\ntea<|im_end|>\n<|im_start|>assistant\n",
+        doc_to_text=asked,
         doc_to_target="{{'rice'}}",
         generation_kwargs={"until": ["<|im_end|>"], "max_gen_toks": 6},
         metric_list=[{"metric": "exact_match"}],
     )
     home = {"HF_HOME": str(Path("home").absolute()), "HF_DATASETS_CACHE": str(Path("home/datasets").absolute())}
     result = json.loads(trainer("eval", run, "--tasks", f"{choosing},{writing}", "--json", env=home).ok().out)
-
-    tokenizer = AutoTokenizer.from_pretrained(run / "final")
 
     def likelihood(model, question, choice):
         ids, start = torch.tensor(tokenizer.encode(f"{question} {choice}")), len(tokenizer.encode(question))

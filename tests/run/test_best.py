@@ -11,6 +11,7 @@ from trainer.engine.progress import closing_words
 from trainer.recipe.load import load_recipe
 from trainer.run.best import Criterion
 from trainer.run.manifest import require_manifest
+from trainer.workflows.recipes import runnable_recipe
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,19 @@ from trainer.run.manifest import require_manifest
 def test_the_best_step_follows_the_metrics_direction(metric, step):
     lines = [{"step": n, "eval_loss": 0, f"eval_{metric.removeprefix('eval_')}": n} for n in range(3)]
     assert Criterion.of(load_recipe("quickstart", [f"evaluation.best={metric}"])).ranked(lines)[0]["step"] == step
+
+
+def test_a_term_of_a_plugins_loss_is_better_lower_whatever_its_name():
+    Path("mine.py").write_text(
+        "from trainer.plugins import Metric, Objective, register_objective\n"
+        "@register_objective('mine')\n"
+        "class Mine(Objective):\n"
+        "    metrics = {'focal': Metric('examples', 1.0), 'hits': Metric('examples')}\n"
+        "    def sums(self, scorer, batch, device): ...\n"
+    )
+    for best, is_higher_better in (("eval_focal", False), ("eval_hits", True)):
+        recipe = runnable_recipe("quickstart", ["plugins=[mine.py]", "objective.type=mine", f"evaluation.best={best}"])
+        assert Criterion.of(recipe).higher_is_better == is_higher_better
 
 
 @pytest.mark.parametrize(("after", "is_worse"), [(2.5, True), (1.5, False)])

@@ -79,7 +79,8 @@ class GeneratedReplies:
         limit = self._settings.max_new_tokens or self._recipe.reply_limit
         replies = self._replies[side] = _generate(models, contestant, cases, limit, self._settings.batch_size)
         scored = self._scored[side] = ScoredReplies(cases, replies, self._parsers[side])
-        _score(self._contestants["tuned"].result, scored, self._plan.default_metrics, self._parsers[side])
+        if cases:
+            _score(self._contestants["tuned"].result, scored, self._plan.default_metrics, self._parsers[side])
         if self._samples:
             scored.scores["reply_tokens"] = [len(reply.ids) for reply in replies]
 

@@ -38,10 +38,12 @@ def paired_interval(base: Totals, tuned: Totals) -> tuple[float, float] | None:
     means = sums.sum(axis=1, keepdims=True) / total
     errors = (sums - means * counts) / total
     variance = np.square(errors[1] - errors[0]).sum() * len(rows) / (len(rows) - 1)
-    if np.all((sums == np.round(sums)) & (sums >= 0) & (sums <= counts)):
+    are_shares = np.all((sums == np.round(sums)) & (sums >= 0) & (sums <= counts))
+    if are_shares:
         # Right or wrong: a few rows that all agree would give no width at all. So allow for half a row that changes
         # in each direction, as Agresti and Min's interval for paired proportions does.
         variance += 1 / len(rows) ** 2
     half_width = float(stdtrit(len(rows) - 1, (1 + CONFIDENCE) / 2)) * math.sqrt(variance)
     difference = float(means[1, 0] - means[0, 0])
-    return difference - half_width, difference + half_width
+    limit = 1.0 if are_shares else math.inf
+    return max(difference - half_width, -limit), min(difference + half_width, limit)

@@ -41,7 +41,8 @@ class AdapterChanges:
         self._factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in result.adapter_tensors().items():
             name = key.removeprefix("base_model.model.")
-            if found := _LORA.fullmatch(name):
+            found = _LORA.fullmatch(name)
+            if found:
                 # PEFT nests one wrapper for each of the experts' two fused weights.
                 module, is_inner = found[1].removesuffix(".base_layer"), found[1].endswith(".base_layer")
                 inner = "up_proj" if f"{module}.up_proj" in shapes else "gate_up_proj"
@@ -56,10 +57,12 @@ class AdapterChanges:
         self.parameters = {*self.whole, *self._factors, *self._rows}
         self._shapes = shapes
         self._inputs_first = {name for name, part in skeleton.named_modules() if getattr(part, "is_transposed", False)}
-        needed = {"lora_A", "lora_B", *["lora_magnitude_vector"] * bool(config.get("use_dora"))}
-        if odd := sorted(self.parameters - shapes.keys()) or [
-            n for n, f in self._factors.items() if f.keys() != needed
-        ]:
+        needed = {"lora_A", "lora_B"}
+        if config.get("use_dora"):
+            needed.add("lora_magnitude_vector")
+        odd = sorted(self.parameters - shapes.keys())
+        odd += [name for name, factors in self._factors.items() if factors.keys() != needed]
+        if odd:
             raise result.damaged(result.final / "adapter_model.safetensors", f"its {odd[0]} does not fit the base")
         for key, place in base.places.items():
             if place.converted and place.parameter in self.parameters:

@@ -106,4 +106,16 @@ def with_plugins(recipe: Recipe) -> Recipe:
     recipe = recipe.model_copy(update={"objective": PluginSettings(**values, example=registered.example)})
     if recipe.objective.kind.sides and recipe.data.train_on == "all":
         raise UnfitError(f'"{registered.name}" compares answers. Set data.train_on=assistant.')
-    return recipe
+    return _with_direction(recipe, registered)
+
+
+def _with_direction(recipe: Recipe, registered: RegisteredObjective) -> Recipe:
+    """Where `evaluation.best` is a term of the plug-in's loss, its weight says which way is better."""
+    best = recipe.evaluation.best
+    if best is None or recipe.evaluation.higher_is_better is not None:
+        return recipe
+    with user_code.blamed("plugins", UnfitError):
+        metrics = getattr(registered.objective(registered.checked(recipe.objective)), "metrics", None)
+    metric = metrics.get(best.removeprefix("eval_")) if isinstance(metrics, dict) else None
+    weight = getattr(metric, "weight", 0)
+    return recipe.changed("evaluation", higher_is_better=weight < 0) if weight else recipe

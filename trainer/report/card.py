@@ -13,7 +13,7 @@ from trainer.recipe import text
 from trainer.recipe.credentials import masked
 from trainer.recipe.rewards import placeless
 from trainer.recipe.schema import Recipe
-from trainer.run.evaluation import Evaluation
+from trainer.run.evaluation import COLUMNS, Evaluation
 from trainer.run.manifest import Manifest
 from trainer.run.metrics import Line, evaluations
 
@@ -211,14 +211,14 @@ def _serving(export: Export | None) -> list[str]:
 
 
 def with_evaluation(card: str, evaluation: Evaluation | None) -> str:
-    """final/ is written before `trainer eval` can run, so its figures join the card as that is pushed or exported."""
+    """final/ is written before `trainer eval` can run, so its results join the card as that is pushed or exported."""
     if evaluation is None:
         return card
     rows = [f"| {' | '.join(map(_plain, row))} |" for row in evaluation.rows()]
     parts = [
         "## Evaluation",
         f"Measured by `trainer eval` on {evaluation.examples:,} held-out examples, with greedy decoding.",
-        "\n".join(["| | base | tuned | over |", "|---|---|---|---|", *rows]),
+        "\n".join([f"| {' | '.join(COLUMNS)} |", "|---|---|---|---|---|", *rows]),
     ]
     head, values, rest = card.rpartition("\n## Values\n")  # the formats above it may hold any heading
     card = head + values + rest.partition("\n## Evaluation\n")[0]  # a run that came back from the Hub has one

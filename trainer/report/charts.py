@@ -138,13 +138,12 @@ def _curves_by_meaning(records: list[Record], keys: list[str]) -> list[list[_Cur
 
 def charts(records: list[Record]) -> list[Chart]:
     made: list[Chart] = []
-    last_step = max([1, *(line["step"] for record in records for line in record.lines[-1:])])
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         for key, title in _titles(records).items():
             groups = _curves_by_meaning(records, [key, f"eval_{key}"] if key in _WITH_HELD_OUT else [key])
             for curves in groups:
                 named = title if len(groups) == 1 else f"{title} ({_objective_name(curves, groups)})"
-                made.append(_chart(named, curves, key, last_step, is_main=not made, several=len(records) > 1))
+                made.append(_chart(named, curves, key, is_main=not made, several=len(records) > 1))
     return made
 
 
@@ -165,7 +164,7 @@ def _reward_sum(recipe: Recipe) -> str:
     return " + ".join(f"{reward.weight:g} {reward.metric}" for reward in recipe.objective.scored_by)
 
 
-def _chart(title: str, curves: list[_Curve], key: str, last_step: int, is_main: bool, several: bool) -> Chart:
+def _chart(title: str, curves: list[_Curve], key: str, is_main: bool, several: bool) -> Chart:
     figure = Figure(figsize=(4.6, 2.5))
     axes = figure.add_axes((0.135, 0.11, 0.84, 0.86))
     has_both = len({curve.is_held_out for curve in curves}) == 2
@@ -186,6 +185,7 @@ def _chart(title: str, curves: list[_Curve], key: str, last_step: int, is_main: 
             axes.axvline(step, color=record.colour, linewidth=1, linestyle=":")
         for ancestor in record.manifest.lineage:
             axes.axvline(ancestor.step, color="#57606a", linewidth=0.9)
+    last_step = max(1, *(curve.record.lines[-1]["step"] for curve in curves))
     is_log = _set_axes(axes, key, np.concatenate([curve.points[:, 1] for curve in curves]), last_step)
     text = io.StringIO()
     figure.savefig(text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -224,7 +224,7 @@ def _set_axes(axes: Axes, key: str, values: NDArray[np.float64], last_step: int)
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if values.max() < 1e4 * values.min() else (1,)))
         axes.yaxis.set_minor_locator(NullLocator())
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
         if key in _FROM_ZERO:
             axes.set_ylim(0, 1.03 * axes.get_ylim()[1])
     for axis in (axes.xaxis, axes.yaxis):
