@@ -148,7 +148,8 @@ def chat(
     result = open_result(run, overrides, step=step, trust_code=trust_code)
     schemas, their_system = read_tools(tools) if tools is not None else ([], None)
     if system is None and their_system:
-        say(f"System message, from {tools}: {(system := their_system)}")
+        system = their_system
+        say(f"System message, from {tools}: {system}")
     from trainer.workflows.chat import Chat, Settings, converse
 
     conversation = Chat(result, Settings(system, schemas, compare, think, temperature, max_new_tokens, show_thoughts))

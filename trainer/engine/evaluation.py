@@ -8,7 +8,7 @@ from trainer.generation.replies import ReplyParser
 from trainer.recipe.schema import Recipe
 from trainer.rewards.judge import Judge, Verdict, sample_of
 from trainer.run import checkpoints
-from trainer.run.best import Criterion, best_saved, kept_step, lines_to_rank, unknown_figure
+from trainer.run.best import Criterion, best_saved, kept_step, lines_to_rank, unknown_metric
 from trainer.run.metrics import SAMPLES, Line
 
 _SAMPLES = 3
@@ -64,13 +64,13 @@ class KeepBest(Callback):
         if loop.world.is_main:
             lines, saved = [*lines_to_rank(loop.run, criterion), line], best_saved(loop.run, criterion)
             if (
-                not any(criterion.is_in(earlier) for earlier in lines) and criterion.figure not in settings.figures
+                not any(criterion.is_in(earlier) for earlier in lines) and criterion.metric not in settings.figures
             ):  # which may judge no reply yet
-                verdict = unknown_figure(criterion, [key for key in line if key.startswith("eval_")])
+                verdict = unknown_metric(criterion, [key for key in line if key.startswith("eval_")])
             elif settings.best and criterion.ranked([saved, line] if saved else [line])[:1] == [line]:
                 verdict = "save"
             if settings.patience and criterion.since_best(lines) >= settings.patience:
-                loop.stop(f"{criterion.figure} has not improved in {settings.patience} evaluation(s)")
+                loop.stop(f"{criterion.metric} has not improved in {settings.patience} evaluation(s)")
         verdict = loop.world.from_main(verdict)
         if verdict == "save":
             loop.save()
@@ -86,8 +86,8 @@ class KeepBest(Callback):
             checkpoints.set_aside(loop.run, step, cause)
         checkpoints.prune(loop.run, recipe.output.keep, spared=step)
         if (saved := best_saved(loop.run, criterion)) is None:
-            warn(f"no checkpoint has a value of {criterion.figure}, so final/ is the last step.")
+            warn(f"no checkpoint has a value of {criterion.metric}, so final/ is the last step.")
             return
         if (best := criterion.ranked(lines_to_rank(loop.run, criterion))[0])["step"] != step:
             warn(f"step {best['step']} was the best, but its checkpoint is not in {loop.run}.")
-        say(f"final/ is step {step}, the best by {criterion.figure} ({saved[criterion.figure]:.4f})")
+        say(f"final/ is step {step}, the best by {criterion.metric} ({saved[criterion.metric]:.4f})")

@@ -79,7 +79,7 @@ def closing_words(run: Path, manifest: Manifest, lines: list[Line]) -> str:
     if manifest.data_summary.get("warning"):
         words.append(manifest.data_summary["warning"])
     if step != manifest.steps:
-        words.append(f"The result is that of step {step:,}, the best by {Criterion.of(manifest.recipe).figure}.")
+        words.append(f"The result is that of step {step:,}, the best by {Criterion.of(manifest.recipe).metric}.")
     if held_out:
         first, last = held_out[0], held_out[-1]
         before = f"{first[f'eval_{metric}']:.4f} before, " if first["step"] == 0 else ""

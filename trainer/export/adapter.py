@@ -14,6 +14,7 @@ from trainer.report.card import Export, model_card, with_evaluation
 from trainer.run.evaluation import read_evaluation
 from trainer.run.metrics import read_metrics
 
+NOT_SHARED = ("eval.json", "report.html")  # which a copy of final/ may have gained, and which may quote the data
 _LICENCE = re.compile(r"(licen[cs]e|notice|copying|use_policy)[^/]*", re.IGNORECASE)
 
 
@@ -21,7 +22,10 @@ def write_adapter(result: Result, folder: Path) -> None:
     if not result.has_adapter:
         raise UnfitError(f"{result.run} is a full fine-tune, and has no adapter. Use --format merged.")
     faults = vllm_faults(result)
-    shutil.copytree(result.final, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    ignored = shutil.ignore_patterns(*NOT_SHARED)
+    shutil.copytree(result.final, folder, ignore=ignored, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    # The manifest that an earlier release has put in final/ may quote the data.
+    result.manifest.public().model_copy(update={"steps": result.step, "status": "finished"}).write(folder)
     finish_export(result, folder, merged=False)
     if faults:
         warn(f"vLLM {'; and '.join(faults)}. To serve this run there, use --format merged.")

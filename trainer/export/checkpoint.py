@@ -22,13 +22,13 @@ def write_weights(result: Result, checkpoint: Path) -> None:
     dtype = load.DTYPES[result.manifest.starts[-1].dtype]
     skeleton = load.empty_model(source.config(), dtype, source.trust_remote_code)
     peft_config = adapters.adapt(skeleton, recipe.adapter, recipe.training.seed, source.by_name)
-    if odd := sorted(adapters.trained_parameters(skeleton).keys() ^ tensors.keys()):
+    odd = sorted(adapters.trained_parameters(skeleton).keys() ^ tensors.keys())
+    if odd:
         raise UnfitError(f"{checkpoint} does not fit its run's model, in {odd[0]}. It is another run's.")
     if result.has_adapter:
         if adapters.saved_buffers(skeleton):  # a checkpoint has none, so they are read with the base
-            adapters.adapt(
-                model := load.load_model(source, dtype), recipe.adapter, recipe.training.seed, source.by_name
-            )
+            model = load.load_model(source, dtype)
+            adapters.adapt(model, recipe.adapter, recipe.training.seed, source.by_name)
             tensors |= adapters.saved_buffers(model)
         saving.write_adapter(folder, source, peft_config, tensors)
     else:

@@ -22,9 +22,10 @@ _HOW_TO_GET = (
 
 
 def find_converter(given: Path | None) -> list[str]:
-    """Its command. A checkout with a .venv of its own runs in that, since it pins other library versions than ours."""
+    """Return the converter's command. A checkout with a .venv runs in that, since it pins other library versions."""
     if given is None:
-        if (on_path := shutil.which(CONVERTER)) is None:
+        on_path = shutil.which(CONVERTER)
+        if on_path is None:
             raise UnfitError(f"--format gguf needs llama.cpp's {CONVERTER}, and it is not on the PATH.\n{_HOW_TO_GET}")
         given = Path(on_path)
     script = given.expanduser().absolute()
@@ -38,7 +39,7 @@ def find_converter(given: Path | None) -> list[str]:
 def write_gguf(
     result: Result, converter: list[str], output: Path, gguf_type: str, dtype: str, check: bool = False
 ) -> tuple[Path, Path]:
-    """The GGUF file and the Modelfile. `output` is the former, or a new folder for both. Nothing is overwritten."""
+    """Write the GGUF file and the Modelfile, and return both. `output` is the former, or a new folder for both."""
     from trainer.export.merge import new_folder, writing
     from trainer.export.modelfile import modelfile
 
@@ -98,7 +99,8 @@ def _is_gguf(path: Path) -> bool:
 
 def _failure(python: str, code: int, log: str) -> TrainerError:
     lines = [line for line in log.splitlines() if line.strip()]
-    if missing := re.search(r"No module named '(\w+)", lines[-1] if lines else ""):
+    missing = re.search(r"No module named '(\w+)", lines[-1] if lines else "")
+    if missing:
         return UnfitError(
             f"llama.cpp's converter needs the package {missing[1]}.\n"
             f"Install it with: {shlex.quote(python)} -m pip install {missing[1]}"

@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from trainer.console import Activity, size, warn
 from trainer.errors import TrainerError, UnfitError
-from trainer.export.adapter import finish_export
+from trainer.export.adapter import NOT_SHARED, finish_export
 from trainer.export.changes import AdapterChanges, Changes, FullChanges
 from trainer.export.quantized import QuantizedBase
 from trainer.export.stored import Place, Stored
@@ -34,7 +34,7 @@ _NOT_FROM_THE_RUN = (
     "adapter_config.json",
     "config.json",
     "manifest.json",
-    "eval.json",
+    *NOT_SHARED,
 )
 
 
@@ -49,7 +49,7 @@ def writing(output: Path) -> Iterator[None]:
 
 @contextmanager
 def new_folder(output: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `output` when it is whole. Nothing is overwritten."""
+    """Give a folder to fill, which becomes `output` when it is whole. Nothing is overwritten."""
     with writing(output), outputs.exclusive(output.resolve(), "--output"):
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
             raise UnfitError(f"--output: {output} exists already. Remove it, or name another.")
@@ -147,7 +147,7 @@ def _write_weights(result: Result, folder: Path, widen: bool, copies: int) -> bo
 
 
 def _twins(base: Stored, skeleton: Any) -> dict[str, tuple[str, Place]]:
-    """For each stored tensor that stands for a tied parameter too: that parameter's own key and place."""
+    """Give each stored tensor that stands for a tied parameter too that parameter's own key and place."""
     key_of = {place.parameter: key for key, place in base.places.items()}
     twins = {}
     for pair in skeleton.all_tied_weights_keys.items():
@@ -167,12 +167,13 @@ def _shard_name(path: Path, number: int, count: int) -> str:
 
 def _require_disk(base: Stored, folder: Path, widened_parameters: int, copies: int) -> None:
     needed = copies * max(sum(path.stat().st_size for path in base.files), 4 * widened_parameters)
-    if needed > (free := files.free_bytes(folder)):
+    free = files.free_bytes(folder)
+    if needed > free:
         raise UnfitError(f"--output: the export needs up to {size(needed)}, and the disk has {size(free)} free.")
 
 
 def _write_config(result: Result, folder: Path, widen: bool, untie: bool) -> None:
-    """The base's own file, so that tools which read it with another transformers version still can."""
+    """Write the base's own file, so that tools which read it with another transformers version still can."""
     config = json.loads((result.base.folder / "config.json").read_bytes())
     for section in [config, *(value for key, value in config.items() if key.endswith("_config") and value)]:
         if widen and isinstance(section, dict):

@@ -80,7 +80,7 @@ class _Curve:
     def best(self) -> Points:
         """The point of the run's best step, if this curve is what decides that."""
         best = self.record.best
-        if best is None or self.key != Criterion.of(self.record.manifest.recipe).figure:
+        if best is None or self.key != Criterion.of(self.record.manifest.recipe).metric:
             return self.points[:0]
         return self.points[self.points[:, 0] == best["step"]]
 
@@ -106,7 +106,7 @@ def _titles(records: list[Record]) -> dict[str, str]:
     titles |= {key: f"Held-out loss on {key.partition('/')[2]}" for key in keys if key.startswith("eval_loss/")}
     titles |= _TITLES
     for recipe in recipes:  # whatever picks the best step is drawn
-        metric = Criterion.of(recipe).figure
+        metric = Criterion.of(recipe).metric
         if metric.removeprefix("eval_") not in _WITH_HELD_OUT:
             titles.setdefault(metric, f"Held-out {metric.removeprefix('eval_')}")
     return titles

@@ -72,7 +72,7 @@ def _headline(record: Record) -> dict[str, str]:
     numbers[f"held-out {main}"] = first_to_last(f"eval_{main}")
     numbers |= {key.removeprefix("eval_"): first_to_last(key) for key in manifest.recipe.evaluation.figures}
     if record.best and (manifest.recipe.evaluation.best or record.best["step"] != record.final_step):
-        numbers["best"] = f"step {record.best['step']:,}: {criterion.figure} {record.best[criterion.figure]:.4f}"
+        numbers["best"] = f"step {record.best['step']:,}: {criterion.metric} {record.best[criterion.metric]:.4f}"
     return numbers | {
         "tokens a second": f"{tokens / seconds:,.0f}" if seconds else "none",
         "time in steps": str(timedelta(seconds=round(seconds))),

@@ -35,7 +35,7 @@ class Record:
     def best(self) -> Line | None:
         """The best evaluation by the run's criterion, of those that measured the same thing."""
         criterion = Criterion.of(self.manifest.recipe)
-        return next(iter(criterion.ranked(comparable_lines(self.manifest, self.lines, criterion.figure))), None)
+        return next(iter(criterion.ranked(comparable_lines(self.manifest, self.lines, criterion.metric))), None)
 
     @property
     def restarts(self) -> list[int]:

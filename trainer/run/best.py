@@ -53,7 +53,7 @@ def definition(recipe: Recipe, metric: str) -> str:
 
 @dataclass(frozen=True)
 class Criterion:
-    figure: str  # a key of an evaluation's line
+    metric: str  # a key of an evaluation's line
     higher_is_better: bool
 
     @classmethod
@@ -66,14 +66,14 @@ class Criterion:
     def ranked(self, lines: list[Line]) -> list[Line]:
         """Return the evaluations after step 0 that have the metric, the best first. Of equals, the earlier wins."""
         found = [line for line in evaluations(lines) if line["step"] and self.is_in(line)]
-        return sorted(found, key=lambda line: line[self.figure], reverse=self.higher_is_better)
+        return sorted(found, key=lambda line: line[self.metric], reverse=self.higher_is_better)
 
     def is_in(self, line: Line) -> bool:
-        value = line.get(self.figure)
+        value = line.get(self.metric)
         return isinstance(value, int | float) and not math.isnan(value)
 
     def is_worse(self, line: Line, than: Line) -> bool:
-        gain = line[self.figure] - than[self.figure]
+        gain = line[self.metric] - than[self.metric]
         return bool(gain < 0 if self.higher_is_better else gain > 0)
 
     def since_best(self, lines: list[Line]) -> int:
@@ -100,19 +100,19 @@ def comparable_lines(manifest: Manifest, lines: list[Line], metric: str) -> list
 
 def lines_to_rank(run: Path, criterion: Criterion) -> list[Line]:
     """Read the lines of a run that `criterion` can set against each other."""
-    return _since_last_change(require_manifest(run), read_metrics(run), criterion.figure)
+    return _since_last_change(require_manifest(run), read_metrics(run), criterion.metric)
 
 
 def worse_than_start(manifest: Manifest, lines: list[Line], step: int) -> str | None:
     """Say so if the weights of `step` do worse on held-out data than those before the first step."""
     criterion = Criterion.of(manifest.recipe)
-    by_step = {line["step"]: line for line in comparable_lines(manifest, lines, criterion.figure)}
+    by_step = {line["step"]: line for line in comparable_lines(manifest, lines, criterion.metric)}
     if 0 not in by_step or step not in by_step or not criterion.is_worse(by_step[step], than=by_step[0]):
         return None
     start = "the adapter that it started from" if manifest.recipe.adapter.start_from else "the base model"
     return (
-        f"The result is worse than {start}: its held-out {criterion.figure.removeprefix('eval_')} is "
-        f"{by_step[step][criterion.figure]:.4f}, against {by_step[0][criterion.figure]:.4f}. "
+        f"The result is worse than {start}: its held-out {criterion.metric.removeprefix('eval_')} is "
+        f"{by_step[step][criterion.metric]:.4f}, against {by_step[0][criterion.metric]:.4f}. "
         "Try a lower training.learning_rate, fewer epochs, or more data."
     )
 
@@ -130,10 +130,10 @@ def kept_step(run: Path, steps: Sequence[int] | None = None) -> int | None:
     return line["step"] if line else None
 
 
-def unknown_figure(criterion: Criterion, known: list[str]) -> str:
-    guess = nearest(criterion.figure, known)
+def unknown_metric(criterion: Criterion, known: list[str]) -> str:
+    guess = nearest(criterion.metric, known)
     question = f' Did you mean "{guess}"?' if guess else ""
     return (
-        f'evaluation.best: an evaluation has no figure "{criterion.figure}".{question}\n'
+        f'evaluation.best: an evaluation has no metric "{criterion.metric}".{question}\n'
         f"It has {', '.join(known)}; evaluation.metrics adds others."
     )

@@ -75,5 +75,5 @@ def _best(run: Path) -> int:
         raise UnfitError(f"--step best: no checkpoint of {run} has been evaluated. {saved_steps(run)}")
     if (best := criterion.ranked(lines_to_rank(run, criterion))[0])["step"] != saved["step"]:
         warn(f"step {best['step']} was better, but has no checkpoint. A run with evaluation.best keeps its best.")
-    say(f"The best checkpoint is that of step {saved['step']}: {criterion.figure} {saved[criterion.figure]:.4f}")
+    say(f"The best checkpoint is that of step {saved['step']}: {criterion.metric} {saved[criterion.metric]:.4f}")
     return int(saved["step"])

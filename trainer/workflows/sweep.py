@@ -91,9 +91,9 @@ def sweep(name: str, overrides: Sequence[str], over: Sequence[str], nproc: int |
     criterion = _common_criterion([point.recipe for point in points])
 
     checked = [_check(point, nproc, smoke) for point in points]
-    if is_loss(criterion.figure) and len({each.targets for each in checked}) > 1:
+    if is_loss(criterion.metric) and len({each.targets for each in checked}) > 1:
         raise UnfitError(
-            f"--over: the runs' held-out targets are not the same tokens, so their {criterion.figure} cannot be "
+            f"--over: the runs' held-out targets are not the same tokens, so their {criterion.metric} cannot be "
             f"ranked.\nGive them one data.eval, tokenizer and length limit. {_BY_A_TASK_METRIC}"
         )
     unfinished = [point for point, each in zip(points, checked, strict=True) if not each.is_finished]
@@ -120,11 +120,11 @@ def _common_criterion(recipes: list[Recipe]) -> Criterion:
     criterion, *others = {Criterion.of(recipe) for recipe in recipes}
     if others:
         raise UnfitError("--over: all runs must be ranked by the same metric. Give evaluation.best one value.")
-    if len({definition(recipe, criterion.figure) for recipe in recipes}) > 1:
+    if len({definition(recipe, criterion.metric) for recipe in recipes}) > 1:
         accuracies = {definition(recipe, "reward_accuracy") for recipe in recipes}
         has_accuracy = len(accuracies) == 1 and recipes[0].objective.kind.judges_answers
         raise UnfitError(
-            f"--over: these values change what {criterion.figure} measures, so it cannot rank the runs.\n"
+            f"--over: these values change what {criterion.metric} measures, so it cannot rank the runs.\n"
             + ("Add evaluation.best=eval_reward_accuracy. " if has_accuracy else "")
             + _BY_A_TASK_METRIC
         )
@@ -180,7 +180,8 @@ def _check(point: _Point, nproc: int | None, smoke: bool) -> _Checked:
         raise UnfitError(f"No run is started, since {run.name} is unfit: {error}") from error
     if not job.summary.eval_examples:
         raise UnfitError("A sweep ranks its runs on held-out data. Set data.eval, or data.eval_fraction=0.1.")
-    if earlier and (changes := differences(earlier, manifest_of(job, smoke))):
+    changes = differences(earlier, manifest_of(job, smoke)) if earlier else []
+    if changes:
         raise UnfitError(f"{run} is from a sweep that differs from this one:\n{listed(changes)}Set another output.dir.")
     return _Checked(earlier is not None and has_whole_result(run, earlier), _targets_digest(job.corpus().held_out))
 
@@ -199,7 +200,7 @@ def _ranked(entries: list[Entry], criterion: Criterion, root: Path) -> Sweep:
         if entry.error is None:
             entry.step = final_step(entry.run)
             lines = criterion.ranked(read_metrics(entry.run))
-            entry.score = next((line[criterion.figure] for line in lines if line["step"] == entry.step), None)
+            entry.score = next((line[criterion.metric] for line in lines if line["step"] == entry.step), None)
     scored = [entry for entry in entries if entry.score is not None]
     scored.sort(key=lambda entry: entry.score or 0, reverse=criterion.higher_is_better)
     ranked = scored + [entry for entry in entries if entry.score is None]
@@ -207,4 +208,4 @@ def _ranked(entries: list[Entry], criterion: Criterion, root: Path) -> Sweep:
     if started:
         write_report(started, root / "report.html")
     report = root / "report.html" if started else None
-    return Sweep(figure=criterion.figure, higher_is_better=criterion.higher_is_better, runs=ranked, report=report)
+    return Sweep(figure=criterion.metric, higher_is_better=criterion.higher_is_better, runs=ranked, report=report)

@@ -13,7 +13,7 @@ from trainer.errors import UnfitError
 from trainer.generation.replies import ReplyParser
 from trainer.recipe import rewards
 from trainer.recipe.schema import Recipe
-from trainer.run.best import Criterion, unknown_figure
+from trainer.run.best import Criterion, unknown_metric
 
 
 def require_known_metrics(recipe: Recipe) -> None:
@@ -57,7 +57,7 @@ def _held_out_plan(job: Job, renderer: Renderer) -> HeldOutPlan:
     is_told_apart = len(set(names)) > 1 or found[0].source.name is not None
     plan = HeldOutPlan(sources=names if is_told_apart else [])
     if settings.best and not recipe.plugins:  # a plug-in may add figures, and the first evaluation then tells
-        _require_figure(recipe, list(held_out_cases.by_source(split, names)) if is_told_apart else [])
+        _require_metric(recipe, list(held_out_cases.by_source(split, names)) if is_told_apart else [])
     if (settings.best or settings.patience) and _evaluations(job) < 2:
         warn(
             "the run is evaluated only at its start and its end, which leaves evaluation.best and patience no choice. "
@@ -97,7 +97,7 @@ def _evaluations(job: Job) -> int:
     return -(-schedule.steps // (schedule.in_steps(job.recipe.output.eval_every) or schedule.steps))
 
 
-def _require_figure(recipe: Recipe, sources: Sequence[str]) -> None:
+def _require_metric(recipe: Recipe, sources: Sequence[str]) -> None:
     from trainer.objectives import objective_for
 
     own = list(objective_for(recipe.objective).metrics)
@@ -109,5 +109,5 @@ def _require_figure(recipe: Recipe, sources: Sequence[str]) -> None:
     if recipe.evaluation.metrics or scored_by:
         known.append("eval_cut_off")
     criterion = Criterion.of(recipe)
-    if criterion.figure not in known:
-        raise UnfitError(unknown_figure(criterion, known))
+    if criterion.metric not in known:
+        raise UnfitError(unknown_metric(criterion, known))
