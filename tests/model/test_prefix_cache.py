@@ -1,6 +1,7 @@
 """A step whose micro-batches read their prefixes from the cache equals plain transformers, one example at a time."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,9 +24,11 @@ from tests.support.learners import (
 from tests.support.oracle import answer_log_probabilities
 from trainer.data.examples import Example, Group, Tokens, join
 from trainer.model import probe
+from trainer.model.frozen import keep_nothing_in_frozen_layers
 from trainer.model.loading import load
 from trainer.model.loading.source import find_model
 from trainer.model.prefix_cache import CacheAccess
+from trainer.model.scorer import Batch, Scorer
 from trainer.recipe import objectives
 from trainer.recipe.schema import Model
 
@@ -142,6 +145,31 @@ def test_cached_keys_need_no_gradient_below_the_first_trained_layer():
     cached_step_of(learner, random_forest(3), budget=30)
 
     assert needs and not any(needs)
+
+
+@pytest.mark.parametrize("family", ["llama", "glm4_moe_lite", "qwen3_5_moe"])
+def test_every_pass_of_a_stage_uses_the_modules_in_one_order(family):
+    """ZeRO-3 gathers a module's weights where either pass reaches it, and all ranks must do so together."""
+    targets = ["attention"] if family == "llama" else ["attention", "experts"]
+    learner, calls = holding(learner_for(f"miniature:{family}", targets=targets), 99, keeps_attention=False), []
+    keep_nothing_in_frozen_layers(learner.model)
+
+    def note(name, _, __, output):
+        calls[-1].append(name)
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            output.register_hook(lambda _: calls[-1].append(f"{name} backward"))
+
+    for name, module in learner.model.named_modules():
+        if any(True for _ in module.parameters(recurse=False)):
+            module.register_forward_hook(partial(note, name))
+    learner.register_forward_pre_hook(lambda *_: calls.append([]))
+    text = [(Tokens(np.arange(500, 560), np.arange(60) > 0),)]  # of which nearly every token is scored
+    filling, reading, _ = cached_step_of(learner, nested(3) + text, budget=30)[2].stages
+    learner(Batch(text[0], packed=True, share=True), {}, Scorer.run_prefixes).backward()
+
+    first, second = len(filling.batches), len(filling.batches) + len(reading.batches)
+    for stage in (calls[:first], calls[first:second], calls[second:]):
+        assert all(own == stage[0] for own in stage)
 
 
 def test_a_sequence_that_lies_wholly_in_a_cached_prefix_is_still_trained():

@@ -2,10 +2,27 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from trainer.model.attention.saved_tensors import SavedInputs
 from trainer.model.structure import feed_forwards, token_mixers
+
+
+class _Spread(torch.autograd.Function):
+    """Puts the scored tokens' rows back among zeros, and saves no tensor for the backward pass.
+
+    Saved tensors decide when a layer is recomputed and how far. Under ZeRO-3 that must be the same on a rank that
+    scores nearly every token and selects none, or the two would gather different weights.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, scored: Tensor, tokens: int) -> Tensor:
+        ctx.scored = scored
+        return rows.new_zeros((*rows.shape[:-2], tokens, rows.shape[-1])).index_copy_(-2, scored, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(-2, ctx.scored), None, None
 
 
 class _ScoredOnly:
@@ -30,13 +47,9 @@ class _ScoredOnly:
         return (arguments[0].index_select(-2, self._scored),) if self._selected and self._scored is not None else None
 
     def spread(self, _: nn.Module, arguments: object, output: Any) -> Any:
-        rows = output[0] if isinstance(output, tuple) else output
         if not self._selected:
-            # A recomputation stops at the last tensor that was saved. Under ZeRO-3 it must stop at the same place as
-            # on a rank that does select, or that one would gather weights alone.
-            SavedInputs((rows,))
             return None
-        whole = rows.new_zeros((*rows.shape[:-2], self._tokens, rows.shape[-1])).index_add(-2, self._scored, rows)
+        whole = _Spread.apply(output[0] if isinstance(output, tuple) else output, self._scored, self._tokens)
         return (whole, *output[1:]) if isinstance(output, tuple) else whole
 
 
