@@ -215,8 +215,8 @@ def check(recipe: Location, overrides: Overrides = None, *, smoke: bool = False)
     with environment.changed(environment.CPU_ONLY if smoke else {}):
         machine = this_machine()
     found = check.check(runnable_recipe(_name(recipe), _words(overrides, _rows_cache()), smoke), machine)
-    if found.objection:
-        raise check.UnfitDataError(found.objection, found.problems)
+    if found.data_error:
+        raise check.UnfitDataError(found.data_error, found.problems)
     return found
 
 

@@ -13,7 +13,7 @@ from trainer.data.corpus import Corpus, find_sources, open_corpus, prepare_found
 from trainer.data.formats.normalize import is_known_column
 from trainer.data.read import strict_json
 from trainer.data.read.readers import ReadOptions, read_rows
-from trainer.data.summary import Summary, headline, objection, summarize
+from trainer.data.summary import Summary, data_error, headline, summarize
 from trainer.errors import RowError
 from trainer.model.loading.source import find_model
 from trainer.recipe.load import load_recipe
@@ -98,4 +98,4 @@ def load(train, *overrides, model="llama", pins=None):
         prepare_found(held_out, renderer, recipe.trains_on_pairs, None) if held_out else None,
     )
     summary = summarize(corpus, [item.note for item in found + held_out if item.note])
-    return Loaded(corpus, summary, objection(summary, recipe.data.on_bad_row), tokenizer)
+    return Loaded(corpus, summary, data_error(summary, recipe.data.on_bad_row), tokenizer)

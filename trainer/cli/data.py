@@ -47,8 +47,8 @@ def run_check(words: tuple[str, ...], config: str | None, smoke: bool, as_json: 
         show("\n".join([*headline(found), *_lengths(found), machine_line]))
         if found.problems and found.ok:
             show(f"Left out, as data.on_bad_row=skip asks:\n{listed(found.problems)}")
-    if found.objection:
-        raise UnfitError(found.objection)
+    if found.data_error:
+        raise UnfitError(found.data_error)
     say(verdict(found))
 
 

@@ -13,12 +13,14 @@ from rensa import RMinHash
 
 from trainer.data.corpus import Split
 from trainer.data.examples import Example
+from trainer.data.selection import some
 
 LEAST_SIMILARITY = 0.7  # Jaccard's
 _RUN_TOKENS = 3
 _BANDS, _BAND_WIDTH = 24, 4  # a pair at the least similarity meets in some band 998 times in 1,000
 _SAMPLED_ROWS, _COMMON_SHARE, _COMMON_AT_LEAST = 500, 0.05, 4
 _LEAST_RUNS = 5  # a row with fewer of its own is too short to tell
+_LISTED = 10
 _ROWS_AT_ONCE = 1024
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -54,6 +56,12 @@ def near_copies(train: Split, held_out: Split) -> list[NearCopy]:
             source = held_out.source(position)
             found.setdefault(source, NearCopy(source=source, of=train.source(other), similarity=round(similarity, 2)))
     return sorted(found.values(), key=lambda copy: -copy.similarity)
+
+
+def described(copies: list[NearCopy]) -> list[str]:
+    """Return a note that names the likest of these, if there are any."""
+    named = [f"{copy.source} ({copy.similarity:.0%} like {copy.of})" for copy in copies]
+    return [f"held-out rows that are near copies of training rows: {some(named, _LISTED)}"] if copies else []
 
 
 def _mixed(columns: list[Hashes]) -> Hashes:

@@ -178,8 +178,8 @@ def headline(summary: Summary) -> list[str]:
     ]
 
 
-def objection(summary: Summary, on_bad_row: str) -> str | None:
-    """Why this data cannot be trained on, if so."""
+def data_error(summary: Summary, on_bad_row: str) -> str | None:
+    """Return why this data cannot be trained on, or None."""
     bad = summary.bad_rows + summary.eval_bad_rows
     causes = {problem.message for problem in summary.problems}
     if summary.bad_rows == summary.rows > 1 and len(causes) == 1:

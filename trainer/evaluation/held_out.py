@@ -96,10 +96,17 @@ def find_held_out(result: Result, path: str | None) -> HeldOut:
         if len(other[0].open()):
             (rows, renderer), kind = other, other_kind
     store = rows.open()
+    overlap = result.manifest.data["train"].overlap if path is None else []
+    if overlap and "eval" not in result.manifest.data:
+        raise UnfitError(f"{result.run} was trained on all of its held-out rows. Name others with --data FILE.")
     split = open_corpus(recipe, rows, None).held_out if is_share else Split(store, np.arange(len(store)), sampling)
+    if split is not None and overlap:
+        split = split.only(~np.isin(split.column("content"), np.array(overlap, dtype=np.uint64)))
     notes = _share_findings(result, rows, split) if is_share else []
     assert split is not None
     notes += [] if is_share else _findings(result, rows, split, is_own=path is None)
+    if overlap:
+        notes.append("As in training, the held-out rows that were trained on are left out.")
     notes += [item.note for item in found if item.note]
 
     conversations = replies_only(split, found, renderer, data.max_examples if is_share else None)

@@ -77,6 +77,7 @@ class DataPin(_Record):
     files: dict[str, str]  # the hash of each file's bytes
     revisions: dict[str, str]  # the commit of each Hub source
     code: str | None = None  # a hash of the code that prepared the examples
+    overlap: list[int] = []  # in "train": the fingerprints of the rows that were trained on, and so not held out
 
 
 class Ancestor(_Record):

@@ -70,6 +70,8 @@ def manifest_of(job: Job, smoke: bool) -> Manifest:
         return DataPin(hash=split.digest, files=files, revisions=prepared.commits, code=code_digest())
 
     data = {"train": pin(corpus.train, job.train)}
+    if corpus.overlap is not None:
+        data["train"].overlap = sorted(set(corpus.overlap.column("content").tolist()))
     if corpus.held_out is not None:
         data["eval"] = pin(corpus.held_out, job.held_out or job.train)
     return Manifest(

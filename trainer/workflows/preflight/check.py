@@ -12,8 +12,9 @@ from trainer.data import sources
 from trainer.data.chat.render import Renderer
 from trainer.data.chat.template import choose
 from trainer.data.corpus import Corpus, Prepared, find_sources, open_corpus, prepare_found
+from trainer.data.near_copies import NearCopy, described, near_copies
 from trainer.data.store import Problem
-from trainer.data.summary import Summary, headline, listed, objection, summarize
+from trainer.data.summary import Summary, data_error, headline, listed, summarize
 from trainer.engine.job import Job
 from trainer.engine.strategies.zero_config import users_config
 from trainer.errors import UnfitError
@@ -40,6 +41,7 @@ from trainer.workflows.preflight.second_model import check_labelled_steps, with_
 from trainer.workflows.preflight.secrets import secrets_notes
 from trainer.workflows.preflight.start_from import with_start
 from trainer.workflows.preflight.stop_tokens import settle_stop_rows
+from trainer.workflows.preflight.trained_rows import held_out_and_trained_before
 from trainer.workflows.preflight.vllm_server import require_servable, require_server
 
 
@@ -60,7 +62,8 @@ class Check(Summary, JsonRecord):
     trainable_parameters: int
     strategy: str
     dtype: str
-    objection: str | None = Field(exclude=True)  # why the data is unfit
+    near_copies: list[NearCopy] = Field(default_factory=list)
+    data_error: str | None = Field(exclude=True)  # why the data is unfit
 
 
 class UnfitDataError(UnfitError):
@@ -77,20 +80,24 @@ def check(recipe: Recipe, machine: Machine) -> Check:
     recipe, pins = pinned(recipe, topology)
     job = preflight(recipe, topology, machine, pins, must_fit=False)
     found = job.summary.model_dump() | job.choices.model_dump(include={"strategy", "dtype"})
-    reason = objection(job.summary, recipe.data.on_bad_row)
+    reason = data_error(job.summary, recipe.data.on_bad_row)
     if reason is None:
         require_server(job, must_answer=False)
+        corpus = job.corpus()
+        if corpus.held_out is not None:
+            found["near_copies"] = near_copies(corpus.train, corpus.held_out)
+            found["notes"] += described(found["near_copies"])
     found["notes"] += secrets_notes(recipe)
     if reason and not job.summary.problems:
         found["problems"] = [dict(zip(("source", "message"), reason.split(": ", 1), strict=True))]
-    return Check(**found, ok=reason is None, trainable_parameters=job.sizes.trainable, objection=reason)
+    return Check(**found, ok=reason is None, trainable_parameters=job.sizes.trainable, data_error=reason)
 
 
 def require_fit_data(summary: Summary, recipe: Recipe) -> None:
     """Say what the data holds and what is left out of it, or raise what is wrong with it."""
     for line in headline(summary):
         say(line)
-    if reason := objection(summary, recipe.data.on_bad_row):
+    if reason := data_error(summary, recipe.data.on_bad_row):
         raise UnfitError(reason)
     if summary.problems:
         say(listed(summary.problems))
@@ -131,6 +138,11 @@ def prepare_data(recipe: Recipe, source: ModelSource, pins: Pins) -> PreparedDat
     prepared = prepare_found(train, renderer, recipe.trains_on_pairs, recipe.data.max_examples)
     prepared_held_out = prepare_found(held_out, renderer, recipe.trains_on_pairs, None) if held_out else None
     notes = [found.note for found in train + held_out if found.note]
+    if pins.earlier is None or (pins.parent and pins.earlier is pins.parent.manifest):
+        prepared.trained_before, unknown = held_out_and_trained_before(recipe, source, prepared, prepared_held_out)
+        notes += unknown
+    else:  # as at the first start, whatever has become of the run that it started from
+        prepared.trained_before = pins.earlier.data["train"].overlap
     tools_used = any(item.open().contents.counts.get("with_tools") for item in (prepared, prepared_held_out) if item)
     extended = tools_used and renderer.templates.with_tools.extended
     if extended:
@@ -209,7 +221,7 @@ def _longest_sequence(corpus: Corpus) -> int:
 
 
 def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, must_fit: bool) -> Job:
-    """Run every check, and settle the job. Bad rows are not raised, but listed in its summary: see `objection`."""
+    """Run every check, and settle the job. Bad rows are not raised, but listed in its summary: see `data_error`."""
     if pins.earlier is None or (pins.parent and pins.earlier is pins.parent.manifest):
         require_fit_for_new_run(recipe)
     strategy, zero_config = users_config(recipe.execution)
@@ -274,7 +286,7 @@ def preflight(recipe: Recipe, topology: Topology, machine: Machine, pins: Pins, 
         start=start,
         teacher=teacher,
     )
-    if objection(summary, recipe.data.on_bad_row) is None:
+    if data_error(summary, recipe.data.on_bad_row) is None:
         job.evaluations = plan_evaluations(job, data.renderer)
     settle_stop_rows(job, pins.earlier)
     return job

@@ -37,7 +37,7 @@ def plan_evaluations(job: Job, renderer: Renderer) -> HeldOutPlan:
 
     plan.reply_format = format_of(renderer)
     parser = ReplyParser(renderer.tokenizer, plan.reply_format)
-    if job.recipe.evaluation.metrics:
+    if job.recipe.evaluation.metrics and job.summary.eval_examples:
         metrics.rehearse(metrics.metrics_named(job.recipe.evaluation.metrics), plan.cases, parser)
     if job.recipe.objective.scored_by:
         plan.columns = rehearse_rewards(job, parser)
@@ -48,7 +48,9 @@ def _held_out_plan(job: Job, renderer: Renderer) -> HeldOutPlan:
     recipe, settings, split = job.recipe, job.recipe.evaluation, job.corpus().held_out
     if split is None or not len(split):
         asked = [key for key in ("metrics", "best", "patience") if getattr(settings, key)]
-        if asked:
+        if asked and job.summary.eval_overlap:
+            warn(f"evaluation.{asked[0]} has no effect, since every held-out row is trained on.")
+        elif asked:
             raise UnfitError(f"evaluation.{asked[0]} needs held-out data. Set data.eval, or data.eval_fraction=0.1.")
         return HeldOutPlan()
     train, held_out = find_sources(recipe, job.train.commits | (job.held_out.commits if job.held_out else {}))
