@@ -36,7 +36,7 @@ test-wide: .venv/.dev ## Run the slow tests that CI runs: each objective on two 
 	$(BIN)/pytest -m ci -n 2 --dist worksteal $(ARGS)
 
 test-slow: .venv/.dev ## Run the tests that start many launchers or the real model
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow -n 2 --dist worksteal $(ARGS)
 
 test-cluster: .venv/.dev ## Test the jobs on a Kubernetes control plane, a Slurm and an S3 server, all on loopback
 	@scripts/docker-tools.sh

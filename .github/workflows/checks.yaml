@@ -41,10 +41,10 @@ jobs:
           done
       - name: Lint
         run: |
-          shellcheck .ci/run scripts/*.sh
-          make lint lint-image lint-workflows
+          shellcheck .ci/run scripts/*.sh tests/docker/*.sh
+          make lint lint-image lint-workflows docs
       # The public data files are not here, so CI is unset, and the tests that read them skip and say so.
       - name: Test
-        run: env -u CI make test
+        run: env -u CI make test test-wide
       - name: Test on a control plane, Slurm and S3
         run: sudo --preserve-env=TRAINER_SHARED env "PATH=$PATH" make test-cluster
