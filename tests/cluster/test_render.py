@@ -158,6 +158,15 @@ def test_a_recipe_file_travels_with_its_template_and_zero_file():
     assert there.changed("data", chat_template="own.jinja").changed("execution", deepspeed_config="zero.json") == here
 
 
+@pytest.mark.parametrize("override", ["data.tools=tools.json", "data.train=[{path: org/set, tools: tools.json}]"])
+def test_a_file_of_tools_that_an_override_names_travels(override):
+    Path("tools.json").write_text(json.dumps([{"type": "function", "function": {"name": "é $(a)"}}]))
+    here = load_recipe("quickstart", [override])
+    _, name, *words = container_words(render("quickstart", override))
+    Path("tools.json").unlink()
+    assert load_recipe(name, words) == here
+
+
 def test_a_path_under_the_volume_is_rendered_with_a_reminder():
     done = command("k8s", "render", "quickstart", "data.train=/workspace/data/*.jsonl", "--claim=mine").ok()
     assert '"/workspace/data/*.jsonl" must be on the claim mine' in done.err

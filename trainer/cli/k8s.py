@@ -82,6 +82,7 @@ _task_options = _all_of(
     click.option("--pool", help="As for submit.  [default: as the job has it]"),
     click.option("--claim", help="An existing volume claim.  [default: the job's]"),
     click.option("--nodes", type=click.IntRange(min=1), default=1, help="How many nodes will share a new claim."),
+    click.option("--as-root", is_flag=True, help="For the files of an InfiniBand job that has been deleted."),
 )
 
 

@@ -65,10 +65,11 @@ def test_a_missing_image_or_right_is_named_and_no_pod_is_left(live):
     live.until(lambda: live.names() == {"PersistentVolumeClaim/mine"})
 
 
-def test_an_infiniband_jobs_root_writes_beside_the_images_user_and_needs_dac_override_for_it(live):
+def test_an_infiniband_job_needs_dac_override_to_write_beside_the_images_user_and_its_files_can_be_fetched(live):
     live.enforce("privileged")
     volume = live.volume("mine")
     write({"rows": b"1"})
+    Path("rows").chmod(0o600)  # as files of weights are
     live.k8s("cp", "rows", "mine:data/first", ON_NODE, "--nodes=2").ok()
     words = ["quickstart", "--name=mine", "--kind=job", "--nodes=2", "--infiniband", ON_NODE]  # too large to start
     Path("job.yaml").write_text(command("k8s", "render", *words).ok().out)
@@ -77,6 +78,11 @@ def test_an_infiniband_jobs_root_writes_beside_the_images_user_and_needs_dac_ove
     assert [(volume / "data" / name).stat().st_uid for name in ("first", "more/second")] == [10001, 0]
 
     live.k8s("delete", "mine").ok()
+    denied = live.k8s("cp", "mine:data", "back", ON_NODE)
+    assert denied.code == 1 and "add --as-root" in denied.err and not Path("back").exists(), denied.err
+    live.k8s("cp", "mine:data", "back", ON_NODE, "--as-root").ok()
+    assert tree("back") == {"first": b"1", "more/second": b"1"}
+
     Path("job.yaml").write_text(Path("job.yaml").read_text().replace("- DAC_OVERRIDE", ""))
     live.kubectl("apply", "--filename=job.yaml")
     without = live.k8s("cp", "rows", "mine:data/third")

@@ -45,7 +45,7 @@ def test_a_pytorchjob_survives_a_lost_worker_and_a_deleted_master(live, alone):
         live.until(lambda: live.exit_codes("two").count(0) == 2)
 
     assert live.exit_codes("two-master") == [200, 143, 0] and live.exit_codes("two-worker") == [137, 143, 0]
-    assert "node 1 starts" in live.k8s("logs", "two", "--node=1", "--saved").ok().out
+    assert live.k8s("logs", "two", "--node=1", "--saved").ok().out.count("-node-1.log <==") == 3
     assert_trained_as_one_process(volume / RUN, alone)
 
 

@@ -140,6 +140,8 @@ def main(verb: str, path: str, name: str = "") -> None:
             send(Path(path), sys.stdout.buffer, lambda text: print(text, file=sys.stderr), lambda total: None)
         else:
             print(receive(sys.stdin.buffer, Path(path), name, lambda total: None))
+    except PermissionError as error:
+        sys.exit(f"{error}. If an InfiniBand job has written there, add --as-root.")
     except (CopyError, OSError, tarfile.TarError) as error:
         sys.exit(str(error))
 

@@ -35,7 +35,9 @@ def lines(cluster: Cluster, name: str, node: int, follow: bool, tail: int | None
                 readers[uid] = _Reader(None if readers else tail)
             yield from readers[uid].read(cluster, pod, follow)
         else:
-            cause = " ".join(pod_reasons(pod)) if pod else f"It is {state.lower()}, and has no pod."
+            cause = f"It is {state.lower()}, and has no pod."
+            if pod:
+                cause = " ".join(pod_reasons(pod)) or "Its pod has not started yet."
             if last_look and not readers:
                 raise UnfitError(
                     f"{name} has no log. {cause}\n`trainer k8s status {name}` may say more, and --saved shows the "

@@ -77,6 +77,18 @@ def _exists_here(path: str) -> bool:
     return Path(path).exists() or next(glob.iglob(path, recursive=True), None) is not None  # noqa: PTH207
 
 
+def _resolved_tools(recipe: Recipe, overridden: set[str]) -> list[str]:
+    """Return overrides that hold the tools' schemas, for those that may have named a file of them on this machine."""
+    data = recipe.data.model_dump(mode="json")
+    words = []
+    for key in ("tools", "train", "eval"):
+        sections = data[key] if isinstance(data[key], list) else [data[key]]
+        has_tools = key == "tools" or any(isinstance(section, dict) and section.get("tools") for section in sections)
+        if data[key] and has_tools and overridden & {"data", f"data.{key}"}:
+            words.append(f"data.{key}={json.dumps(data[key], ensure_ascii=False)}")
+    return words
+
+
 def pack(name: str, overrides: Sequence[str], smoke: bool, mounts: Sequence[dict[str, Any]] = ()) -> Payload:
     """Gather what a pod needs. `mounts` are the pool's, under which it can see paths too."""
     recipe, overrides = load_recipe(name, overrides), own_overrides(overrides)
@@ -94,7 +106,7 @@ def pack(name: str, overrides: Sequence[str], smoke: bool, mounts: Sequence[dict
     overridden = {override.partition("=")[0] for override in overrides}
     code = carry_code(recipe, FILES)
     files |= code.files
-    words += code.overrides
+    words += code.overrides + _resolved_tools(recipe, overridden)
     for key, path in input_paths(recipe) + code.elsewhere:
         if key in _SHIPPED and Path(path).expanduser().is_file():
             files[_SHIPPED[key]] = text.read(Path(path).expanduser())

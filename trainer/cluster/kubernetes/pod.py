@@ -76,14 +76,17 @@ def _resources(job: Job) -> Object:
     return {"requests": {"cpu": str(cpus)} | limits, "limits": limits}
 
 
-def _security(job: Job) -> tuple[Object, Object]:
-    """Return the security context of the pod, and that of its container."""
+def security(as_root: bool, pins_memory: bool = False) -> tuple[Object, Object]:
+    """Return the security context of a pod, and that of its container.
+
+    RDMA pins memory, which takes IPC_LOCK, and Kubernetes gives an added capability to root alone. Root without
+    DAC_OVERRIDE could not write where the image's own user has: in a run to resume, a cache, or copied data.
+    """
     user: Object = {"runAsNonRoot": True, "runAsUser": USER}
     capabilities = {"drop": ["ALL"]}
-    if job.infiniband:
-        # RDMA pins memory, which takes IPC_LOCK, and Kubernetes gives an added capability to root alone. Root without
-        # DAC_OVERRIDE could not write where the image's own user has: in a run to resume, a cache, or copied data.
-        user, capabilities["add"] = {"runAsUser": 0}, ["IPC_LOCK", "DAC_OVERRIDE"]
+    if as_root:
+        user = {"runAsUser": 0}
+        capabilities["add"] = ["IPC_LOCK", "DAC_OVERRIDE"] if pins_memory else ["DAC_OVERRIDE"]
     group = {"runAsGroup": USER, "fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}
     return (
         user | group | {"seccompProfile": {"type": "RuntimeDefault"}},
@@ -133,7 +136,7 @@ def pod_spec(job: Job, container: Object) -> Object:
     """Return the spec of a job's pods. `container` has what the kind of job decides, such as its name and port."""
     volumes = _volumes(job)
     mounts = [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()]
-    of_pod, of_container = _security(job)
+    of_pod, of_container = security(as_root=job.infiniband, pins_memory=job.infiniband)
     container = {
         "name": container["name"],
         "image": job.image,

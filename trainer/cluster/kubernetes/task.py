@@ -45,6 +45,7 @@ class Task:
     gpus: int | None = None
     cpus: float | None = None
     memory_gib: int | None = None
+    as_root: bool = False
     nodes: int = 1  # of the job to come, for which a new claim is made
 
 
@@ -227,6 +228,8 @@ def _pod(training: Object, task: Task, files_of: str | None) -> Object:
     dropped = (*own, "NCCL_NET", *render.TOPOLOGY_VARIABLES)
     container["env"] = [entry for entry in container["env"] if entry["name"] not in dropped]
     container["env"] += [{"name": name, "value": value} for name, value in own.items()]
+    if task.as_root:
+        spec["securityContext"], container["securityContext"] = pod.security(as_root=True)
     if task.image:
         container.pop("imagePullPolicy", None)
         container |= pod.pull_policy(task.image)
