@@ -1,4 +1,4 @@
-"""`trainer doctor`: what this machine has, and what stands in the way of training on it."""
+"""The command that says what this machine has, and what stands in the way of training on it."""
 
 import importlib
 import json
@@ -42,15 +42,20 @@ def _packages() -> Iterator[Finding]:
 
     yield "ok", "python", sys.version.split()[0]
     pins = [re.fullmatch(r"([\w-]+)==([\w.]+)", line) for line in requires("recipe-trainer") or []]
-    for name, wanted in (pin.groups() for pin in pins if pin):
+    for name, tested in (pin.groups() for pin in pins if pin):
         try:
-            import_bitsandbytes_offline() if name == "bitsandbytes" else importlib.import_module(name)
+            if name == "bitsandbytes":
+                import_bitsandbytes_offline()
+            else:
+                importlib.import_module(name)
         except Exception as error:  # a broken native library raises anything
             yield "problem", name, f"cannot be imported ({error}); run `make setup`"
             continue
         found = installed(name) or "unknown"
-        matches = found.partition("+")[0] == wanted
-        yield "ok" if matches else "note", name, found if matches else f"{found}, where {wanted} is tested"
+        if found.partition("+")[0] == tested:
+            yield "ok", name, found
+        else:
+            yield "note", name, f"{found}, where {tested} is tested"
     for name in ("flash-attn-4", "flash-attn", "wandb", "trackio"):
         if version := installed(name):
             yield "ok", name, version
@@ -82,14 +87,11 @@ def _storage() -> Iterator[Finding]:
     folders = {"runs": Path.cwd(), "prepared data": cache_folder(), "model cache": Path(constants.HF_HUB_CACHE)}
     for name, folder in folders.items():
         nearest = next(path for path in [folder, *folder.parents] if os.path.exists(path))  # noqa: PTH110
-        writable = nearest.is_dir() and os.access(nearest, os.W_OK)
-        yield (
-            "ok" if writable else "problem",
-            name,
-            f"{folder}: {size(free_bytes(folder)) + ' free' if writable else 'not writable'}",
-        )
-    yield (
-        ("ok", "Hub token", "set")
-        if get_token()
-        else ("note", "Hub token", "none; private and gated sources need HF_TOKEN")
-    )
+        if nearest.is_dir() and os.access(nearest, os.W_OK):
+            yield "ok", name, f"{folder}: {size(free_bytes(folder))} free"
+        else:
+            yield "problem", name, f"{folder}: not writable"
+    if get_token():
+        yield "ok", "Hub token", "set"
+    else:
+        yield "note", "Hub token", "none; private and gated sources need HF_TOKEN"

@@ -45,13 +45,15 @@ def carry_code(recipe: Recipe, folder: str) -> Carried:
         return f"{folder}/{name}{reference[len(place) :]}"
 
     for key, references in _references(recipe).items():
-        if (now := [moved(reference, key) for reference in references]) != references:
-            carried.overrides.append(f"{key}={json.dumps(now, ensure_ascii=False)}")
-    if (transform := recipe.data.transform) and (now_transform := moved(transform, "data.transform")) != transform:
-        carried.overrides.append(f"data.transform={now_transform}")
-    if (
-        now_scored_by := rewards.renamed(scored_by := recipe.objective.scored_by, partial(moved, key=rewards.KEY))
-    ) != scored_by:
-        entries = [reward.model_dump(exclude_defaults=True) for reward in now_scored_by]
+        copies = [moved(reference, key) for reference in references]
+        if copies != references:
+            carried.overrides.append(f"{key}={json.dumps(copies, ensure_ascii=False)}")
+    if recipe.data.transform:
+        transform = moved(recipe.data.transform, "data.transform")
+        if transform != recipe.data.transform:
+            carried.overrides.append(f"data.transform={transform}")
+    scored_by = rewards.renamed(recipe.objective.scored_by, partial(moved, key=rewards.KEY))
+    if scored_by != recipe.objective.scored_by:
+        entries = [reward.model_dump(exclude_defaults=True) for reward in scored_by]
         carried.overrides.append(f"{rewards.KEY}={json.dumps(entries, ensure_ascii=False)}")
     return carried

@@ -15,7 +15,7 @@ from trainer.recipe import importers, text
 from trainer.recipe.catalog import BUILT_IN, built_in_recipes
 from trainer.recipe.explain import explain
 from trainer.recipe.fields import Text
-from trainer.recipe.importers import ornith as legacy
+from trainer.recipe.importers import ornith
 from trainer.recipe.importers.translation import Translation
 from trainer.recipe.schema import Data, Model, Recipe, Source
 from trainer.recipe.text import Key
@@ -32,6 +32,7 @@ _DISCARDS: dict[Key, list[Key]] = {
 }
 # These describe a built-in recipe's own data set, and go when the user brings other data.
 _WITH_BUILT_IN_DATA = ["eval", "config", "split", "eval_split", "revision", "columns", "files"]
+_QUOTED = re.compile(r"""\s*("([^"\\]|\\.)*"|'([^']|'')*')\s*""", re.DOTALL)
 _IF_MISSING: dict[type[BaseModel], str] = {
     **dict.fromkeys((Model, Data), "Set it, or start from a built-in recipe with `extends: quickstart`."),
     Source: "Write a source like {path: data/train.jsonl, weight: 2}.",
@@ -46,12 +47,16 @@ class Layer:
     built_in: bool = False
     imported: Translation | None = None  # where the file is another trainer's config
 
+    @property
+    def is_file(self) -> bool:
+        return bool(self.lines)
+
     def get(self, key: Key) -> Any:
         section = self.values.get(key[0])
         return section.get(key[1]) if isinstance(section, dict) else None
 
     def place(self, key: Key) -> str | None:
-        """Where this layer sets `key`, if it does."""
+        """Return where this layer sets `key`, if it does."""
         section = self.values.get(key[0])
         if key[0] not in self.values or (len(key) > 1 and isinstance(section, dict) and key[1] not in section):
             return None
@@ -60,7 +65,7 @@ class Layer:
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """`name` is a built-in recipe or a YAML file; each override is `section.key=value`."""
+    """Load a built-in recipe or a YAML file, with overrides like `section.key=value`."""
     files, top = layers_of(name, overrides)
     return build([*files, *top])
 
@@ -92,36 +97,43 @@ def _is_foreign(override: Layer) -> bool:
     return "." not in override.source.partition("=")[0]
 
 
-def file_layers(
-    name: str, folder: Path = Path(), seen: tuple[Path, ...] = (), their_overrides: Mapping[str, Any] | None = None
-) -> list[Layer]:
+def _find(name: str, folder: Path, where: str) -> Path:
     built_in = built_in_recipes()
     path = BUILT_IN / f"{name}.yaml" if name in built_in else folder / Path(name).expanduser()
     if not path.is_file():
         guess = nearest(name.lower(), list(built_in))
-        where = f"{seen[-1]}: extends: " if seen else ""
         advice = f'Did you mean "{guess}"?' if guess else f"The built-in recipes are {', '.join(built_in)}."
         raise UnfitError(f'{where}"{name}" is neither a built-in recipe nor a file.\n{advice}')
+    return path
+
+
+def file_layers(
+    name: str, folder: Path = Path(), seen: tuple[Path, ...] = (), their_overrides: Mapping[str, Any] | None = None
+) -> list[Layer]:
+    """Return the layer of a recipe's file, after those of what it extends. `seen` are the files that extend it."""
+    path = _find(name, folder, where=f"{seen[-1]}: extends: " if seen else "")
+    is_built_in = name in built_in_recipes()
     if path.resolve() in seen:
         raise UnfitError(f"{seen[-1]}: extends leads back to {path}. Remove one of the links.")
-    content = path.read_text(encoding="utf-8") if name in built_in else text.read(path)
-    if name not in built_in and (config := importers.translate(content, str(path), their_overrides or {})):
+    content = text.read(path)
+    config = importers.translate(content, str(path), their_overrides or {})
+    if config:
         return [Layer(str(path), config.values | {"name": path.stem}, config.lines, imported=config)]
     values = text.parse(content, str(path))
     if not isinstance(values, dict):
         raise UnfitError(f"{path}: a recipe is a mapping of keys such as model and data. `trainer init` writes one.")
     lines = text.key_lines(content)
     implied = []
-    if legacy.recognizes(values):
-        values, lines = legacy.convert(values, lines, str(path))
-        implied = [Layer(str(path), {"data": legacy.DATA}, built_in=True)]
+    if ornith.recognizes(values):
+        values, lines = ornith.convert(values, lines, str(path))
+        implied = [Layer(str(path), {"data": ornith.DATA}, built_in=True)]
     parent = values.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UnfitError(f"{path}:{lines.get(('extends',), 1)}: extends takes one built-in name or file.")
     parents = file_layers(parent, path.parent, (*seen, path.resolve()), their_overrides) if parent else []
     if values.get("name") is None:
         values["name"] = path.stem
-    return [*parents, *implied, Layer(name if name in built_in else str(path), values, lines, name in built_in)]
+    return [*parents, *implied, Layer(name if is_built_in else str(path), values, lines, is_built_in)]
 
 
 def override_layers(overrides: Sequence[str]) -> list[Layer]:
@@ -141,23 +153,27 @@ def override_layers(overrides: Sequence[str]) -> list[Layer]:
 
 def _override_value(key: str, written: str, where: str) -> Any:
     """Read an override's value. Text stays as it is typed, though YAML would see a comment, an alias or a key in it."""
-    section, _, name = key.partition(".")
-    fields = Recipe.model_fields
-    entry = getattr(fields[section].annotation, "model_fields", {}).get(name) if name and section in fields else None
-    entry = fields.get(key, entry)
-    takes_text = name.startswith(("columns.", "special_tokens.")) or (
-        entry is not None and entry.annotation in (str, Text | None)
-    )
-    is_quoted = re.fullmatch(r"""\s*("([^"\\]|\\.)*"|'([^']|'')*')\s*""", written, re.DOTALL) is not None
-    if takes_text and not is_quoted and written.strip() not in ("", "~", "null", "Null", "NULL"):
-        return written.replace("\\n", "\n") if name.endswith("_format") else written.strip()
+    is_quoted = _QUOTED.fullmatch(written) is not None
+    if _takes_text(key) and not is_quoted and written.strip() not in ("", "~", "null", "Null", "NULL"):
+        return written.replace("\\n", "\n") if key.endswith("_format") else written.strip()
     if written.startswith(("*", "#", "&", "@", "%")):  # as globs and names may
         return written
     value = text.parse(written, where)
     return written.strip() if isinstance(value, str) and not is_quoted and " #" in written else value
 
 
+def _takes_text(key: str) -> bool:
+    section, _, name = key.partition(".")
+    if name.startswith(("columns.", "special_tokens.")):
+        return True
+    entry = Recipe.model_fields.get(section)
+    if entry and name:
+        entry = getattr(entry.annotation, "model_fields", {}).get(name)
+    return entry is not None and entry.annotation in (str, Text | None)
+
+
 def build(layers: Sequence[Layer]) -> Recipe:
+    """Lay each layer over those before it, and check the result."""
     values: dict[str, Any] = {}
     for index, layer in enumerate(layers):
         for section, key in _discarded_by(layer, layers[:index], values):
@@ -197,31 +213,32 @@ def _place(key: Key, layers: Sequence[Layer]) -> str:
     for layer in reversed(layers):
         if key and (place := layer.place(key)):
             return place
-    return next((layer for layer in reversed(layers) if layer.lines), layers[0]).source
+    return next((layer for layer in reversed(layers) if layer.is_file), layers[0]).source
 
 
 def _discarded_by(layer: Layer, earlier: Sequence[Layer], values: dict[str, Any]) -> list[Key]:
+    """List the inherited keys that made sense only with a value that `layer` changes."""
     inherited = Layer("", values)
 
     def changes(key: Key) -> bool:
         return layer.get(key) is not None and layer.get(key) != inherited.get(key)
 
-    def last_set_by(key: Key) -> Layer | None:
-        return next((other for other in reversed(earlier) if other.get(key) is not None), None)
+    def last_set_by(key: Key) -> Layer:
+        return next((other for other in reversed(earlier) if other.get(key) is not None), Layer("", {}))
 
     keys = [old for key, olds in _DISCARDS.items() if changes(key) for old in olds]
-    if not layer.lines:  # the order of overrides must not matter: one never discards another
-        keys = [key for key in keys if (other := last_set_by(key)) and other.lines]
+    if not layer.is_file:  # the order of overrides must not matter: one never discards another
+        keys = [key for key in keys if last_set_by(key).is_file]
     if changes(("data", "train")) or layer.get(("data", "eval_fraction")):
         names = _WITH_BUILT_IN_DATA if changes(("data", "train")) else ["eval", "eval_split"]
-        keys += [("data", name) for name in names if (other := last_set_by(("data", name))) and other.built_in]
+        keys += [("data", name) for name in names if last_set_by(("data", name)).built_in]
     if changes(("objective", "type")) and isinstance(values.get("objective"), dict):
-        keys += [("objective", k) for k in values["objective"] if (o := last_set_by(("objective", k))) and o.lines]
+        keys += [("objective", name) for name in values["objective"] if last_set_by(("objective", name)).is_file]
     return keys
 
 
 def _merged(base: dict[str, Any], top: dict[str, Any], depth: int = 0) -> dict[str, Any]:
-    """Sections and the mappings `columns` and `special_tokens` merge key by key; any other value is replaced whole."""
+    """Merge sections, `columns` and `special_tokens` key by key, and replace any other value whole."""
     merged = dict(base)
     for key, value in top.items():
         if isinstance(value, dict) and (depth == 0 or (key in ("columns", "special_tokens") and value)):

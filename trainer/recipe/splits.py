@@ -18,11 +18,13 @@ class SplitSlice:
 
     def rows(self, count: int) -> tuple[int, int]:
         """Return the slice's first row and the one after its last, from 0, among `count` rows."""
-        ends = [
-            bound and (round(int(bound[:-1]) * count / 100) if bound[-1] == "%" else int(bound))
-            for bound in self.bounds
-        ]
-        return slice(*ends).indices(count)[:2]
+        return slice(*(_row_of(bound, count) for bound in self.bounds)).indices(count)[:2]
+
+
+def _row_of(bound: str | None, count: int) -> int | None:
+    if bound is None:
+        return None
+    return round(int(bound[:-1]) * count / 100) if bound.endswith("%") else int(bound)
 
 
 def parse_split(written: str) -> SplitSlice:

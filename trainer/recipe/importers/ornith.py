@@ -1,4 +1,4 @@
-"""The YAML layout of the stand-alone Ornith script (`base_model`, `lora_r`, `train_params`), as a recipe."""
+"""Read the YAML layout of the stand-alone Ornith script (`base_model`, `lora_r`, `train_params`) as a recipe."""
 
 from typing import Any
 
@@ -37,11 +37,13 @@ def recognizes(values: dict[str, Any]) -> bool:
 
 
 def convert(values: dict[str, Any], lines: dict[Key, int], source: str) -> tuple[dict[str, Any], dict[Key, int]]:
-    """The same settings under recipe keys, and the line that each came from."""
+    """Return the same settings under recipe keys, and the line that each came from."""
     given: dict[Key, Any] = {}
     for name, value in values.items():
-        nested = name == "train_params" and isinstance(value, dict | None)
-        given |= {(name, str(key)): item for key, item in (value or {}).items()} if nested else {(str(name),): value}
+        if name == "train_params" and isinstance(value, dict | None):
+            given |= {(name, str(key)): item for key, item in (value or {}).items()}
+        else:
+            given[str(name),] = value
 
     recipe: dict[str, Any] = {"extends": "ornith-35b-lora", "data": {}, "training": {}, "output": {}}
     for key, value in given.items():

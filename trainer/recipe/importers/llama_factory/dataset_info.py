@@ -94,7 +94,8 @@ def _source(
 ) -> Entry:
     if not isinstance(described.get(name), dict):
         guess = nearest(name, list(described))
-        keys.refuse(key, f'"{name}" is not described in {folder}/{_FILE}' + f'. The nearest is "{guess}"' * bool(guess))
+        advice = f'. The nearest is "{guess}"' if guess else ""
+        keys.refuse(key, f'"{name}" is not described in {folder}/{_FILE}{advice}')
         return {"path": name}
     dataset = keys.within(key, llama_factory_keys.DATASET, described[name], name)
     if dataset.flag("ranking") != (stage == "dpo"):
