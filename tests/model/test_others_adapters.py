@@ -41,7 +41,7 @@ def with_new_tokens(family, base_rows=None, rows=None, **settings):
             parameter.add_(0.1 * torch.randn_like(parameter))
         elif "vision" in name and "lora_B" in name:
             parameter.zero_()
-    model.save_pretrained("theirs")
+    model.save_pretrained("theirs", save_embedding_layers=rows is not None)
     tokenizer.save_pretrained("theirs")
     return model, tokenizer
 

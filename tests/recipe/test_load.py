@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.strategies import json_values, seeded
 from trainer.errors import UnfitError
 from trainer.recipe import text
-from trainer.recipe.load import built_in_recipes, load_recipe
+from trainer.recipe.load import built_in_recipes, load_recipe, own_overrides
 from trainer.recipe.new_runs import require_fit_for_new_run
 from trainer.recipe.schema import Recipe
 
@@ -162,6 +162,7 @@ def test_a_fault_is_placed_in_the_layer_that_made_it():
         ("data.train=[a, {path: b, weight: 0}]", "data.train.weight is 0; expected greater than 0."),
         ("data.train={weight: 2}", "data.train.path is missing. Write a source like"),
         ("data.train=[a", "Correct the YAML."),
+        ("data.template_date=15/03/2026", "expected a date like 2026-03-15."),
         ("objective=dpo", "objective is 'dpo'; expected a section like {type: NAME}."),
         ("adapter.targets=['re:((a{999}){999}){999}']", "multiply to more than 1,000,000"),
     ],
@@ -228,6 +229,17 @@ def test_a_new_run_is_refused_a_learning_rate_of_one_or_more_and_a_stored_recipe
     assert Recipe.model_validate_json(recipe.model_dump_json()).training.learning_rate == float(rate)
     with pytest.raises(UnfitError, match="would destroy the model; expected less than 1"):
         require_fit_for_new_run(recipe)
+
+
+def test_a_file_of_tools_becomes_part_of_the_recipe_and_of_a_jobs_overrides():
+    tools = [{"name": "é", "parameters": {"type": "object"}}]
+    overrides = [f"data.tools={write(json.dumps(tools), 'tools.json')}"]
+    assert load_recipe("quickstart", overrides).data.train_sources()[0].tools == tools
+    for_a_job = own_overrides(overrides)
+    Path("tools.json").unlink()
+    assert load_recipe("quickstart", for_a_job).data.tools == tools
+    with pytest.raises(UnfitError, match=r"data\.tools: there is no file tools\.json"):
+        load_recipe("quickstart", overrides)
 
 
 def test_aliases_work_unless_they_hold_themselves_or_multiply():

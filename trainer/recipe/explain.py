@@ -12,6 +12,8 @@ from trainer.recipe.text import Key
 
 _EXPECTED = {
     "too_short": "at least one item",
+    "date_from_datetime_parsing": "a date like 2026-03-15",
+    "string_pattern_mismatch": "a plain name, without slashes",
     "model_type": "a section with keys of its own",
     "union_tag_not_found": "a section like {type: NAME}",
 }

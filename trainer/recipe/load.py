@@ -86,8 +86,15 @@ def layers_of(name: str, overrides: Sequence[str]) -> tuple[list[Layer], list[La
 
 
 def own_overrides(overrides: Sequence[str]) -> list[str]:
-    """Leave out the overrides of another trainer's keys, which a recipe that has been resolved does not take."""
-    return [word for word, layer in zip(overrides, override_layers(overrides), strict=True) if not _is_foreign(layer)]
+    """Return the overrides for a job, without another trainer's keys, and with the content of a file of tools."""
+    words = []
+    for word, layer in zip(overrides, override_layers(overrides), strict=True):
+        if isinstance(layer.get(("data", "tools")), str) and word.startswith("data.tools="):
+            _read_tool_files(layer.values["data"])
+            words.append(f"data.tools={json.dumps(layer.get(('data', 'tools')), ensure_ascii=False)}")
+        elif not _is_foreign(layer):
+            words.append(word)
+    return words
 
 
 def _is_foreign(override: Layer) -> bool:

@@ -52,7 +52,7 @@ def read_start(recipe: Recipe, pinned_commit: str | None) -> StartingAdapter:
         _require_same_ids(stored, source)
         tensors, whole = Embeddings(stored, source, _skeleton(source)).fitted()
         if whole:
-            say(f"Training {' and '.join(whole)} whole, since {name} has changed more than new tokens' rows")
+            say(f"Training {' and '.join(whole)} whole, since new tokens' rows alone would not reproduce {name}")
             recipe = recipe.changed("adapter", train_modules=[*recipe.adapter.train_modules, *whole])
         return StartingAdapter(recipe, _checked(tensors, recipe.adapter, source))
     except UnfitError as error:
