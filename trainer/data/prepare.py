@@ -40,7 +40,7 @@ PROBLEMS_LISTED = 20
 _CHUNK_CHARACTERS = 1 << 17
 _CHUNKS_WITHOUT_WORKERS = 4
 _CODE_FOLDERS = ("data", "recipe", "storage")  # with the package's top, all that the layers allow data/ to import
-_LIBRARIES = ("ijson", "jinja2", "openpyxl", "pyarrow", "tokenizers", "transformers")
+_LIBRARIES = ("ijson", "jinja2", "kingfisher-secret-scanner", "openpyxl", "pyarrow", "tokenizers", "transformers")
 _FILE = "\0"  # stands for the file's name in a stored note
 
 
@@ -115,7 +115,7 @@ def code_digest() -> str:
     """Hash the code that reads and renders rows, so that a change to it is never served from an older cache."""
     package = Path(__file__).parent.parent
     paths = [*package.glob("*.py"), *(path for folder in _CODE_FOLDERS for path in (package / folder).rglob("*"))]
-    sources = sorted(path for path in paths if path.suffix in (".py", ".jinja"))
+    sources = sorted(path for path in paths if path.suffix in (".py", ".jinja", ".yaml"))
     return files.value_digest([*map(files.file_digest, sources), *map(version, _LIBRARIES), sys.version_info[:2]])
 
 
