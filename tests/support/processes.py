@@ -66,6 +66,10 @@ class Process:
         _started.append(self)
 
     @property
+    def out(self):
+        return Path(self._out.name).read_text()
+
+    @property
     def err(self):
         return Path(self._err.name).read_text()
 
@@ -82,7 +86,7 @@ class Process:
     def wait(self, seconds=240):
         self._process.join(seconds)
         assert not self.running, f"still running after {seconds} s:\n{self.err}"
-        return Result(self._process.exitcode, Path(self._out.name).read_text(), self.err)
+        return Result(self._process.exitcode, self.out, self.err)
 
     def wait_until(self, condition, seconds=240):
         deadline = time.monotonic() + seconds

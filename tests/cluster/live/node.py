@@ -96,9 +96,7 @@ class NodeCluster(ControlPlane):
         self.pid = first.pid
         self.enter = ["nsenter", f"--target={first.pid}", "--net", "--mount", "--pid", f"--wdns={self.folder}"]
         self.enter += ["env", f"PATH={PATH}"]
-        relay = self.enter_context(_Relay(self.port, first.pid))
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
-        self.callback(relay.shutdown)
+        self.enter_context(Relay(self, self.port))
 
     def _start_containerd(self, image):
         addresses = {"type": "host-local", "subnet": f"{ADDRESS}/24".replace(".1/", ".0/")}
@@ -151,20 +149,32 @@ class NodeCluster(ControlPlane):
         return subprocess.run([*self.enter, *CTR, *words], capture_output=True, text=True)
 
 
-class _Relay(socketserver.ThreadingTCPServer):
-    """Passes connections to a port of the machine's loopback on to the same port in the network of a process."""
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes connections to a port of the machine's loopback on to a cluster's API server."""
 
     daemon_threads = True
 
-    def __init__(self, port, pid):
+    def __init__(self, cluster, port=0):
         super().__init__(("127.0.0.1", port), socketserver.BaseRequestHandler)
-        self.pid = pid
+        self.cluster, self.connections = cluster, []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
+    def cut(self):
+        """Break the open connections, as a load balancer does to idle ones."""
+        for connection in self.connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def finish_request(self, outer, _):
+        self.connections.append(outer)
         with ThreadPoolExecutor(1) as thread:
-            inner = thread.submit(socket_in_network_of, self.pid).result()
+            inner = thread.submit(socket_in_network_of, self.cluster.pid).result()
             with inner, suppress(ConnectionRefusedError):
-                inner.connect(self.server_address)
+                inner.connect(("127.0.0.1", self.cluster.port))
                 answers = thread.submit(_pass_on, inner, outer)
                 _pass_on(outer, inner)
                 answers.result()

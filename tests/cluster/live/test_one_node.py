@@ -11,7 +11,7 @@ import yaml
 
 from tests.cluster.jobs import pod_spec
 from tests.cluster.live.namespace import PACING, cpu_pool, refused
-from tests.cluster.live.node import ADDRESS, IMAGE, socket_in_network_of
+from tests.cluster.live.node import ADDRESS, IMAGE, Relay, socket_in_network_of
 from tests.cluster.live.training_operator import operating
 from tests.support.processes import ROOT, Process, trainer
 from tests.support.runs import assert_same_training, column, manifest, steps, tiny_recipe
@@ -102,7 +102,11 @@ def test_a_job_survives_a_deleted_pod_a_suspension_and_running_out_of_memory(liv
     for name in ("hold-at-3", "hold-at-5", "leak-at-9", "hold-at-11"):
         (volume / name).touch()
     live.submit("mine.yaml", *data, PACING, pool, "--kind=job")
-    follower = Process("k8s", "logs", "-f", "mine", "-n", live.name, env={"KUBECONFIG": str(live.plane.kubeconfig)})
+    relay, kubeconfig = live.enter_context(Relay(live.plane)), live.plane.folder / f"{live.name}.kubeconfig"
+    kubeconfig.write_text(
+        live.plane.kubeconfig.read_text().replace(f":{live.plane.port}", f":{relay.server_address[1]}")
+    )
+    follower = Process("k8s", "logs", "-f", "mine", "-n", live.name, env={"KUBECONFIG": str(kubeconfig)})
 
     live.until_held("mine", 3)
     status = live.status("mine")
@@ -111,6 +115,8 @@ def test_a_job_survives_a_deleted_pod_a_suspension_and_running_out_of_memory(liv
     assert re.search(r"step 2 of 12, loss \d\.\d{4}, \d+:\d\d:\d\d left", live.k8s("status", "mine").ok().out)
     live.k8s("cp", "mine:runs/mine", "so-far").ok()
     assert steps("so-far") == steps(run)
+    live.until(lambda: "step 2/12" in follower.out)
+    relay.cut()
     live.delete_pod("mine-0")
     live.until_held("mine", 5)
     live.k8s("suspend", "mine").ok()

@@ -27,6 +27,10 @@ _OPERATORS["TrainingRuntime"] = _OPERATORS["TrainJob"]
 _KUEUE = "kueue.x-k8s.io"
 
 
+class UnreachableError(UnfitError):
+    """The API server did not answer, or the connection broke."""
+
+
 class RefusedError(UnfitError):
     """The API server answered, and said no."""
 
@@ -163,8 +167,8 @@ class Cluster:
             cause = getattr(error, "reason", None) or error
             raise self._unreachable(str(getattr(cause, "__cause__", None) or cause)) from error
 
-    def _unreachable(self, cause: str) -> UnfitError:
-        return UnfitError(
+    def _unreachable(self, cause: str) -> UnreachableError:
+        return UnreachableError(
             f'The cluster of context "{self.context}" cannot be reached at {self._api.configuration.host}: {cause}.\n'
             "Check the network, or name another --context."
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from trainer.cluster.kubernetes import manage, task
-from trainer.cluster.kubernetes.client import AbsentError, Cluster
+from trainer.cluster.kubernetes.client import AbsentError, Cluster, UnreachableError
 from trainer.cluster.kubernetes.pod import Object
 from trainer.cluster.kubernetes.status import pod_reasons
 from trainer.console import say
@@ -91,7 +91,10 @@ class _Reader:
             query["sinceTime"] = since.decode()
         elif self._tail is not None:
             query["tailLines"] = self._tail
-        with suppress(AbsentError):  # deleted a moment ago, for a restart
+        # The pod may have been deleted a moment ago, and a proxy may cut a stream that is silent. The next look at the
+        # job tells whether the cluster is really out of reach.
+        passing: list[type[Exception]] = [AbsentError, UnreachableError] if follow and not self._done else [AbsentError]
+        with suppress(*passing):
             for line in cluster.log(pod["metadata"]["name"], query):
                 stamp, _, text = line.partition(b" ")
                 if not _STAMP.fullmatch(stamp):
