@@ -58,7 +58,7 @@ def vllm_faults(result: Result) -> list[str]:
         (adapter.type == "dora", "refuses DoRA"),
         (adapter.rank_pattern or adapter.alpha_pattern, "scales all modules alike, whatever their rank and alpha"),
         (whole, "refuses modules that are trained whole"),
-        (result.base.added_tokens, "has no place for the rows of model.add_tokens"),
+        (result.base.added_tokens, "has no place for the rows of model.add_tokens or of a trained stop token"),
         (any(".kv_b_proj." in name for name in names), "ignores LoRA on kv_b_proj without a word"),
         (adapter.rank > max(_VLLM_RANKS), f"refuses ranks above {max(_VLLM_RANKS)}"),
         (result.manifest.recipe.model.quantization != "none", "would not quantize the base as training did"),
