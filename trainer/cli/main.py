@@ -40,7 +40,7 @@ for _command in (
     *(doctor.doctor, data.check, data.preview, data.prepare),
     *(plan.plan, plan.bench, train.train, train.replay, sweep.sweep, *after.COMMANDS, logs.logs, k8s.k8s, slurm.slurm),
 ):
-    cli.add_command(_command if _command.name == "chat" else _with_results_only(_command))
+    cli.add_command(_with_results_only(_command))
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """Talk to a run's model, with the chat template and the stop tokens that it was trained with."""
 
-import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
+from trainer import console
 from trainer.console import say, warn
 from trainer.data.examples import Conversation, Message, Tool
 from trainer.errors import RowError, UnfitError
@@ -19,8 +19,6 @@ from trainer.inference.models import SIDES, Models, Side
 from trainer.inference.prompts import Asker
 from trainer.inference.result import Result
 from trainer.inference.thinking import Thought, describe, thinks
-
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,7 @@ class Settings:
 
 class _Printer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        shown = _TERMINAL_CONTROLS.sub("\ufffd", text) if sys.stdout.isatty() else text
-        print(shown, end="\n" if stream_end else "", flush=True)
+        console.show(text, end="\n" if stream_end else "")
 
 
 class Chat:
@@ -81,7 +78,7 @@ class Chat:
         prompt = self._prompt([*self.messages, *added])
         for side in self._sides:
             if self._settings.compare:
-                print(f"[{side}]", flush=True)
+                console.show(f"[{side}]")
             made = self._stream(side, prompt)
         tools, parser = self._settings.tools, self._asker.parser
         if not tools:  # so that what only looks like a call waits for no result
