@@ -75,7 +75,8 @@ def writing(run: Path) -> Iterator[None]:
         yield
     except OSError as error:
         advice = "Make room" if files.is_full(error) else f"Let user {os.getuid()} write there, or name another folder"
-        raise UnfitError(f"output.dir: {run} cannot be written to ({error.strerror}). {advice}.") from error
+        message = f"output.dir: {run} cannot be written to ({error.strerror}). {advice}."
+        raise UnfitError(message + files.docker_user_advice(error)) from error
 
 
 @contextmanager
