@@ -38,7 +38,7 @@ def hold_at(step):
 def until_holding(engine, name, step):
     while not Path(f"holding-{step}").exists():
         assert engine.inspect(name)["State"]["Running"], engine.docker("logs", name).stdout
-        time.sleep(0.2)
+        time.sleep(1)
 
 
 def release(step):

@@ -83,6 +83,10 @@ class Watch:
             self.progress()
             self._doing, self._limit = outer
 
+    @property
+    def expects_progress(self) -> bool:
+        return self._limit is not None
+
     def progress(self) -> None:
         """Note that this rank has finished a piece of work."""
         self._progress_at = self._own_progress_at = time.monotonic()

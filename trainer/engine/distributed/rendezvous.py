@@ -1,4 +1,4 @@
-"""Let the ranks meet, and end them all when one of them has been replaced or the first node falls silent.
+"""Let the ranks meet, and end them all when one of them has been replaced or a node falls silent.
 
 A node that is lost closes no connection, so the others would wait for it, and its replacement for them.
 """
@@ -22,12 +22,12 @@ from trainer.launch.watch import Watch
 POLL_SECONDS = 1
 SILENT_SECONDS = 120  # the store answers from a thread of its own, however busy the first rank is
 GRACE_SECONDS = 20  # for a rank that is already on its way out, as after a preemption
-_REPLACED, _PROGRESS = "replaced", "progress"
+_REPLACED, _PROGRESS, _HEARTBEATS = "replaced", "progress", "heartbeats"
 
 
 @contextmanager
-def meet(prefix: str, timeout: timedelta, watch: Watch) -> Iterator[tuple[Any, int, int]]:
-    """Yield the ranks' store, this rank, and their number."""
+def meet(prefix: str, timeout: timedelta, watch: Watch, lost_after: float) -> Iterator[tuple[Any, int, int]]:
+    """Yield the ranks' store, this rank, and their number. A rank is lost after `lost_after` seconds of silence."""
     if not started_by_launcher():
         os.environ.update(LOCAL_RANK="0", RANK="0", WORLD_SIZE="1")  # DeepSpeed reads these
         yield dist.PrefixStore(prefix, dist.HashStore()), 0, 1
@@ -50,7 +50,10 @@ def meet(prefix: str, timeout: timedelta, watch: Watch) -> Iterator[tuple[Any, i
     if is_ours and size > 1:
         threading.Thread(target=_keep_watch, args=(prefix, watch, left), daemon=True).start()
     if size > 1:
-        threading.Thread(target=_share_progress, args=(prefix, watch, left), daemon=True).start()
+        threading.Thread(target=_share_progress, args=(prefix, rank, watch, left), daemon=True).start()
+    if size > 1 and rank == 0:
+        arguments = (prefix, size, max(SILENT_SECONDS, lost_after), watch, left)
+        threading.Thread(target=_watch_heartbeats, args=arguments, daemon=True).start()
     try:
         yield store, rank, size
     finally:
@@ -64,17 +67,39 @@ def _connect(prefix: str) -> Any:
     return dist.PrefixStore(prefix, client)
 
 
-def _share_progress(prefix: str, watch: Watch, left: threading.Event) -> None:
-    """Tell the other ranks of this one's progress, and the watch of theirs, through one counter in the store."""
+def _share_progress(prefix: str, rank: int, watch: Watch, left: threading.Event) -> None:
+    """Send this rank's heartbeat and progress to the store, and tell the watch of the others' progress."""
     with suppress(dist.DistError):  # with the store gone, each rank goes by its own progress
         store, reported, seen = _connect(prefix), 0, 0
         while not left.wait(POLL_SECONDS / 2):
+            store.add(f"{_HEARTBEATS}/{rank}", 1)
             signs = watch.signs_of_life
             own = int(signs != reported)
             total = store.add(_PROGRESS, own)
             if total - own != seen:
                 watch.others_progressed()
             reported, seen = signs, total
+
+
+def _watch_heartbeats(prefix: str, size: int, seconds: float, watch: Watch, left: threading.Event) -> None:
+    """End the first rank once another has been silent for `seconds`. The rest then lose the store, and end too.
+
+    Loading, saving and callbacks may take an hour without progress, so the watch alone would wait that long.
+    """
+    with suppress(dist.DistError):
+        store, beats, silent_ticks = _connect(prefix), [0] * size, [0] * size
+        while not left.wait(POLL_SECONDS):  # in ticks, since time in which this process is frozen must not count
+            for rank in range(1, size):
+                count = store.add(f"{_HEARTBEATS}/{rank}", 0)
+                silent_ticks[rank] = silent_ticks[rank] + 1 if count == beats[rank] else 0
+                beats[rank] = count
+                # At the end the others leave, while the first rank writes the report and waits for nobody.
+                if silent_ticks[rank] * POLL_SECONDS > seconds and watch.expects_progress:
+                    message = (
+                        f"Rank {rank} has been silent for {seconds:g} s: its node or its network is lost.\n"
+                        "The same command resumes."
+                    )
+                    watch.exit(Outcome(code=errors.RETRYABLE, message=message))
 
 
 class _Line:

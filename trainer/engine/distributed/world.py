@@ -45,7 +45,7 @@ class World:
         # The watch notices a hang first, and can say so.
         timeout = timedelta(seconds=2 * max(SLOW_SECONDS, job.recipe.execution.timeout_seconds))
         prefix = "/".join(["trainer", *(os.environ.get(n, "0") for n in ("TORCHELASTIC_RESTART_COUNT", CALL_VARIABLE))])
-        with meet(prefix, timeout, watch) as (store, rank, size):
+        with meet(prefix, timeout, watch, job.recipe.execution.timeout_seconds) as (store, rank, size):
             if size != job.ranks:
                 raise UnfitError(f"{job.ranks} ranks were expected, and the launcher started {size}.")
             on_gpu = device.type == "cuda"
