@@ -35,7 +35,7 @@ def read(name: str) -> Lock:
 
 
 def resolve(*arguments: str, pins: Lock) -> Lock:
-    """Versions in `pins` are kept where they still fit."""
+    """Resolve the requirements with uv, keeping the versions in `pins` where they still fit."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "lock.txt"
         output.write_text("\n".join(pins))
@@ -60,22 +60,25 @@ def locks(options: list[str]) -> dict[str, Lock]:
     return files
 
 
-def faults(name: str, wanted: Lock) -> list[str]:
-    """A release may gain files later, so the hashes written must be among today's, and need not be all of them."""
+def lock_errors(name: str, resolved: Lock) -> list[str]:
+    """List how a lock file differs from today's resolution.
+
+    A release may gain files later, so the hashes written must be among today's, and need not be all of them.
+    """
     found = read(name)
-    lines = [f"lacks {pin}" for pin in wanted if pin not in found]
+    lines = [f"lacks {pin}" for pin in resolved if pin not in found]
     for pin, entry in found.items():
         hashes = set(re.findall(r"sha256:\w+", entry))
-        if pin not in wanted:
+        if pin not in resolved:
             lines.append(f"has {pin}, which nothing needs")
-        elif name != CONSTRAINTS and not (hashes and hashes <= set(re.findall(r"sha256:\w+", wanted[pin]))):
+        elif name != CONSTRAINTS and not (hashes and hashes <= set(re.findall(r"sha256:\w+", resolved[pin]))):
             lines.append(f"has no hash, or an unknown one, for {pin}")
     return [f"requirements/{name} {line}" for line in lines]
 
 
 def main() -> None:
     if sys.argv[1:] == ["--check"]:
-        found = [fault for name, lock in locks([]).items() for fault in faults(name, lock)]
+        found = [error for name, lock in locks([]).items() for error in lock_errors(name, lock)]
         sys.exit("\n".join([*found, "Run `make lock`."]) if found else 0)
     for name, lock in locks(sys.argv[1:]).items():
         (LOCKS / name).write_text(HEADER + "\n".join(lock.values()) + "\n")
