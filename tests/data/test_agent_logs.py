@@ -78,6 +78,12 @@ def test_a_result_between_the_lines_of_a_reply_does_not_end_it():
     assert read(write_jsonl("log.jsonl", lines))[0] == [COUNTED]
 
 
+def test_a_message_that_got_no_reply_is_no_branch_and_an_unknown_first_line_is_bookkeeping():
+    lines = [{"type": "of-a-later-version"}, *SESSION[:7], claude("aside", "r2", "user", "Wait."), *SESSION[7:]]
+    conversations, notes = read(write_jsonl("log.jsonl", lines))
+    assert conversations == [COUNTED] and "bookkeeping lines: 2; messages that got no reply: 1" in notes
+
+
 def test_branches_and_sub_agents_are_conversations_in_which_each_reply_is_trained_once():
     lines = [
         *SESSION,

@@ -95,6 +95,7 @@ def test_template_tokens_and_ranks_hold_from_the_first_loss_through_a_resume_to_
     tokenizer = transformers.AutoTokenizer.from_pretrained("merged")
     scores = torch.cat([answer_scores(merged, tokenizer, row["messages"]) for row in TAGGED[:3]])
     assert column("run", "eval_loss")[-1] == pytest.approx(-scores.mean().item(), rel=1e-5)
+    assert api.open_run("run").evaluate(rows=0).tuned["loss"] == pytest.approx(-scores.mean().item(), rel=1e-5)
     again = read_start(load_recipe(recipe, ["adapter.start_from=run"]), None).recipe
     assert (again.model.add_tokens, again.model.embedding_rows) == (["<sql>", "</sql>"], 1026)
     assert again.data.chat_template.startswith("Rules:")

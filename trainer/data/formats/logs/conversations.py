@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.data.examples import Message
-from trainer.data.formats.logs.log import Log, Place, Turn, turns_up_to
+from trainer.data.formats.logs.log import Log, Node, Place, Turn, turns_up_to
 
 
 class LogRow(dict[str, Any]):
@@ -19,7 +19,7 @@ def conversations(log: Log) -> Iterator[tuple[Place, LogRow]]:
     A reply that an earlier branch has trained, or that a compaction has kept, is context with a weight of 0.
     """
     written: set[Turn] = set()
-    for leaf in (node for node in log.nodes if node.is_leaf):
+    for leaf in _ends(log):
         turns = _usable(log, turns_up_to(leaf))
         new = [turn for turn in turns if turn.role == "assistant" and turn.trained and turn not in written]
         if not new:
@@ -36,6 +36,26 @@ def conversations(log: Log) -> Iterator[tuple[Place, LogRow]]:
             log.left_out["replies that are empty or follow no prompt"] += 1
         elif turn.role == "user":
             log.left_out["messages that got no reply"] += 1
+
+
+def _ends(log: Log) -> Iterator[Node]:
+    """Yield the leaves of true branches. A message that got no reply, beside the way that went on, begins none."""
+    continued: set[Node] = set()  # the nodes that a reply follows, however much later
+    for node in log.nodes:
+        earlier = node.parent if _is_reply(node.turn) else None
+        while earlier and earlier not in continued:
+            continued.add(earlier)
+            earlier = earlier.parent
+    for leaf in (node for node in log.nodes if node.is_leaf):
+        last: Node | None = leaf
+        while last and not _is_reply(last.turn):
+            last = last.parent
+        if last and last not in continued:
+            yield leaf
+
+
+def _is_reply(turn: Turn) -> bool:
+    return turn.role == "assistant" and bool(turn.calls or _joined(turn.texts))
 
 
 def _usable(log: Log, turns: list[Turn]) -> list[Turn]:

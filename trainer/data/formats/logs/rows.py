@@ -1,10 +1,9 @@
-"""Tell from a file's first row whether it is an agent's log, and turn its rows into conversations if so."""
+"""Tell from a file's first rows whether it is an agent's log, and turn its rows into conversations if so."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any
 
 from trainer.data.formats.logs.claude_code import ClaudeCode
 from trainer.data.formats.logs.codex import Codex
@@ -12,6 +11,7 @@ from trainer.data.formats.logs.conversations import LogRow, conversations
 from trainer.data.formats.logs.log import Log
 from trainer.data.formats.logs.openhands import OpenHands, OpenHandsResult
 from trainer.data.formats.logs.swe_agent import MiniSweAgent, SweAgent
+from trainer.data.formats.row import KNOWN
 from trainer.data.read.readers import Row, parsed
 from trainer.data.secrets import Masker
 from trainer.errors import RowError
@@ -21,6 +21,7 @@ Rows = Iterator[tuple[int, Row]]
 """Rows, each with the index of its file."""
 
 _READERS = (Codex, ClaudeCode, OpenHands, OpenHandsResult, SweAgent, MiniSweAgent)
+_ROWS_LOOKED_AT = 8
 _EVENT_FILE = re.compile(r"(.*)event-\d+-[\w-]+\.json")
 
 
@@ -40,10 +41,10 @@ class LogReader:
 
     def rows(self, rows: Rows) -> Rows:
         """Yield the conversations of one log. The rows of any other file pass as they are."""
-        first = list(islice(rows, 1))
+        first: list[tuple[int, Row]] = []
         source = self._source
         is_described = source.columns or source.prompt_format or source.transform
-        reader = _reader_of(first[0][1][1]) if first and not is_described else None
+        reader = None if is_described else _reader_of(rows, first)
         if reader is None:
             return chain(first, rows)
         if reader.spans_records:
@@ -98,9 +99,20 @@ class LogReader:
         return notes
 
 
-def _reader_of(first_row: str | dict[str, Any] | RowError) -> type[Log] | None:
-    try:
-        record = parsed(first_row)
-    except RowError:
-        return None
-    return next((reader for reader in _READERS if isinstance(record, dict) and reader.recognizes(record)), None)
+def _reader_of(rows: Rows, read: list[tuple[int, Row]]) -> type[Log] | None:
+    """Go by the first row, or by a later one where a log begins with bookkeeping lines of unknown types.
+
+    The rows that it takes are added to `read`.
+    """
+    for index, (line, row) in islice(rows, _ROWS_LOOKED_AT):
+        read.append((index, (line, row)))
+        try:
+            record = parsed(row)
+        except RowError:
+            return None
+        if not isinstance(record, dict):
+            return None
+        reader = next((reader for reader in _READERS if reader.recognizes(record)), None)
+        if reader or "type" not in record or record.keys() & KNOWN:
+            return reader
+    return None
