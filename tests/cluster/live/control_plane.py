@@ -83,7 +83,7 @@ class ControlPlane(ExitStack):
         self.kubectl("wait", "--for=condition=Established", "crd", "--all", "--timeout=120s")
 
     def run(self, name, flags):
-        self.enter_context(daemon(self.folder, TOOLS / name, *flags.split(), enter=self.enter))
+        return self.enter_context(daemon(self.folder, TOOLS / name, *flags.split(), enter=self.enter))
 
     def kubectl(self, *words, given=None, check=True):
         line = [TOOLS / "kubectl", f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder / 'cache'}", *words]

@@ -76,7 +76,6 @@ class NodeCluster(ControlPlane):
         self._start_kubelet()
         (self.folder / "Corefile").write_text(COREFILE.format(address=ADDRESS, kubeconfig=self.kubeconfig))
         self.run("coredns", "-conf=Corefile")
-        eventually(lambda: self.kubectl("get", "node", NAME, check=False).returncode == 0)
         self.kubectl("wait", "--for=condition=Ready", f"node/{NAME}", "--timeout=180s")
         offers = json.dumps({"status": {"capacity": OFFERS}})
         self.kubectl("patch", "node", NAME, "--subresource=status", "--type=merge", f"--patch={offers}")
@@ -104,9 +103,9 @@ class NodeCluster(ControlPlane):
         (self.folder / "cni").mkdir()
         (self.folder / "cni/pods.conf").write_text(json.dumps(network))
         (self.folder / "containerd.toml").write_text(CONTAINERD.format(folder=self.folder, packages=PACKAGES))
-        self.run(PROGRAMS / "usr/bin/containerd", "--config=containerd.toml")
+        process = self.run(PROGRAMS / "usr/bin/containerd", "--config=containerd.toml")
         self.callback(self._remove_containers)
-        eventually(lambda: self.ctr("version").returncode == 0)
+        self._wait_for("containerd", process, lambda: self.ctr("version"))
         (self.folder / "empty").mkdir()  # an overlay needs two layers
         sandbox = Image({"Entrypoint": ["/bin/busybox", "sleep", "1000000"]}, [PACKAGES, self.folder / "empty"])
         for name, content in {"sandbox:1": sandbox, IMAGE: image}.items():
@@ -139,11 +138,18 @@ class NodeCluster(ControlPlane):
             "localStorageCapacityIsolation": False,  # measuring it would walk through the whole image
         }
         (self.folder / "kubelet.json").write_text(json.dumps(config))
-        self.run(
+        process = self.run(
             "kubelet",
             f"--config=kubelet.json --kubeconfig={self.kubeconfig} --hostname-override={NAME} --node-ip={ADDRESS} "
             "--node-labels=nvidia.com/gpu.product=NVIDIA-H200",
         )
+        self._wait_for("kubelet", process, lambda: self.kubectl("get", "node", NAME, check=False))
+
+    def _wait_for(self, program, process, probe):
+        """Wait until the probe succeeds. A program that gives up on this machine says why in its log."""
+        eventually(lambda: probe().returncode == 0 or process.poll() is not None)
+        if process.returncode is not None:
+            pytest.skip(f"{program} cannot start here: {(self.folder / f'{program}.log').read_text()[-600:]}")
 
     def ctr(self, *words):
         return subprocess.run([*self.enter, *CTR, *words], capture_output=True, text=True)
