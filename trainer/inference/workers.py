@@ -1,18 +1,16 @@
 """Answer many requests in this process, or in one process for each GPU, each with a whole copy of the model."""
 
 import os
-import pickle
 import queue
 import signal
-import subprocess
-import sys
 import threading
+import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import loky
 
 from trainer.errors import TrainerError, UnfitError
 from trainer.generation.generate import Decoding, Reply, Request
@@ -22,6 +20,8 @@ from trainer.plan.machine import this_machine
 
 _WINDOW = 1024  # requests that are sorted by their prompts together
 _WORTH_A_GPU = 32  # requests
+
+_replies: Any = None  # in a worker, the queue to its parent
 
 OnReply = Callable[[int, Reply], None]
 
@@ -42,25 +42,9 @@ def answer(result: Result, job: Job, requests: dict[int, Request], on_reply: OnR
     count = min(nproc, len(requests)) if nproc else min(gpus, -(-len(requests) // _WORTH_A_GPU))
     if count <= 1:
         _answer_here(result, job, requests, on_reply)
-        return
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
-        "OMP_NUM_THREADS": str(max(1, machine.cores // count)),
-    }
-    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    with ExitStack() as stack:
-        command = [sys.executable, "-P", "-m", __name__]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        workers = [stack.enter_context(subprocess.Popen(command, env=environment, **pipes)) for _ in range(count)]
-        for worker in workers:
-            stack.callback(worker.kill)
-        for number, worker in enumerate(workers):
-            task = (result, job, dict(islice(requests.items(), number, None, count)), number)
-            threading.Thread(target=_converse, args=(worker, pickle.dumps(task), messages), daemon=True).start()
-        for _ in requests:
-            if isinstance(message := messages.get(), TrainerError):
-                raise message
-            on_reply(*message)
+    else:
+        shares = [dict(islice(requests.items(), number, None, count)) for number in range(count)]
+        _answer_in_workers(result, job, shares, on_reply, threads=max(1, machine.cores // count))
 
 
 def _answer_here(result: Result, job: Job, requests: dict[int, Request], on_reply: OnReply, gpu: int = 0) -> None:
@@ -74,35 +58,48 @@ def _answer_here(result: Result, job: Job, requests: dict[int, Request], on_repl
         models.generate(job.side, [requests[index] for index in window], job.decoding, job.batch_size, pass_on)
 
 
-def _converse(worker: "subprocess.Popen[bytes]", task: bytes, messages: "queue.SimpleQueue[Any]") -> None:
-    assert worker.stdin is not None and worker.stdout is not None
-    with suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
-        worker.stdin.write(task)
-        worker.stdin.flush()
-        while True:
-            messages.put(pickle.load(worker.stdout))
-    if code := worker.wait():
-        messages.put(TrainerError(f"A process that generates ended with code {code}. The same command goes on."))
-
-
-def _serve(tasks: IO[bytes], replies: IO[bytes]) -> None:
-    result, job, requests, gpu = pickle.load(tasks)
-
-    def send(message: object) -> None:
-        pickle.dump(message, replies)
-        replies.flush()
-
+def _answer_in_workers(
+    result: Result, job: Job, shares: list[dict[int, Request]], on_reply: OnReply, threads: int
+) -> None:
+    """Use loky's processes, which unlike those of `multiprocessing` do not run the caller's script again."""
+    replies = loky.backend.get_context("loky").Queue()
+    pool = loky.ProcessPoolExecutor(
+        len(shares), initializer=_start_worker, initargs=(replies, os.getpid()), env={"OMP_NUM_THREADS": str(threads)}
+    )
     try:
-        _answer_here(result, job, requests, lambda *both: send(both), gpu)
-    except TrainerError as error:
-        send(error)
+        tasks = [pool.submit(_answer_here, result, job, share, _send, gpu) for gpu, share in enumerate(shares)]
+        waiting = sum(map(len, shares))
+        while waiting:
+            try:
+                reply = replies.get(timeout=0.2)
+            except queue.Empty:
+                for task in tasks:
+                    if task.done():
+                        task.result()  # raises what the worker raised
+            else:
+                on_reply(*reply)
+                waiting -= 1
+    except loky.BrokenProcessPool as error:
+        raise TrainerError(
+            "A process that generates has died, perhaps for lack of memory. The same command goes on."
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process,
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or else the first reply after the parent has gone does
-    _replies = os.fdopen(os.dup(1), "wb")
+def _start_worker(replies: Any, parent: int) -> None:
+    global _replies
+    _replies = replies
     os.dup2(2, 1)  # libraries print their logs
-    from trainer.inference.workers import _serve as serve  # where pickle finds its classes
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
 
-    serve(sys.stdin.buffer, _replies)
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _send(index: int, reply: Reply) -> None:
+    _replies.put((index, reply))
