@@ -116,7 +116,7 @@ def renamed(rewards: Sequence[Reward], rename: Callable[[str], str]) -> list[Rew
     return [reward.model_copy(update={"name": rename(reward.name)}) for reward in rewards]
 
 
-def placeless(rewards: Sequence[Reward]) -> list[dict[str, Any]]:
+def without_paths(rewards: Sequence[Reward]) -> list[dict[str, Any]]:
     """Describe rewards apart from the files that hold them, which may move, and whose paths are private."""
     moved = renamed(rewards, lambda name: f"FILE.py:{name.rpartition(':')[2]}" if ".py:" in name else name)
     return [reward.model_dump(exclude_defaults=True) for reward in moved]

@@ -11,7 +11,7 @@ from typing import Any
 from trainer.console import redact
 from trainer.recipe import text
 from trainer.recipe.credentials import masked
-from trainer.recipe.rewards import placeless
+from trainer.recipe.rewards import without_paths
 from trainer.recipe.schema import Recipe
 from trainer.run.evaluation import COLUMNS, Evaluation
 from trainer.run.manifest import Manifest
@@ -77,7 +77,7 @@ def model_card(manifest: Manifest, lines: list[Line], auto_class: str, export: E
     has_adapter = recipe.adapter.type != "none" and not merged
     values = recipe.model_dump(mode="json", include={"adapter", "objective", "training"})
     if recipe.objective.scored_by:
-        values["objective"]["rewards"] = placeless(recipe.objective.scored_by)
+        values["objective"]["rewards"] = without_paths(recipe.objective.scored_by)
     parts = [
         f"---\n{text.dump(_front_matter(manifest, has_adapter))}---",
         f"# {_plain(recipe.name)}",

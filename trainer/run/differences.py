@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.recipe import credentials
-from trainer.recipe.rewards import placeless
+from trainer.recipe.rewards import without_paths
 from trainer.recipe.schema import Recipe
 from trainer.run import migrations
 from trainer.run.directory import START_DECIDES
@@ -65,7 +65,7 @@ def recipe_differences(before: Recipe, now: Recipe) -> list[Change]:
         old, new = (getattr(recipe, section).model_dump(exclude=keys) for recipe in (before, now))
         if section == "objective" and before.objective.scored_by and now.objective.scored_by:
             # Where their files lie is free too. What those hold is compared by hash.
-            old["rewards"], new["rewards"] = (placeless(recipe.objective.scored_by) for recipe in (before, now))
+            old["rewards"], new["rewards"] = (without_paths(recipe.objective.scored_by) for recipe in (before, now))
         for key in old | new:
             if old.get(key) != new.get(key) and not migrations.is_redacted_form(old.get(key), new.get(key)):
                 changes.append(Change(f"{section}.{key}", f"{section}.{key}: {old.get(key)} -> {new.get(key)}"))

@@ -9,7 +9,7 @@ from typing import Any
 from trainer.errors import UnfitError
 from trainer.evaluation.held_out import HeldOut, find_held_out
 from trainer.inference.result import Result
-from trainer.recipe.rewards import placeless
+from trainer.recipe.rewards import without_paths
 from trainer.report import write_after_run
 from trainer.run.evaluation import Evaluation
 from trainer.run.location import locate
@@ -94,6 +94,6 @@ def _json_lines(records: Iterable[dict[str, Any]]) -> str:
 def _is_as_trained(result: Result) -> bool:
     """Tell whether these are the run's final weights, with its own data settings and rewards."""
     now, then = (
-        (recipe.data, placeless(recipe.objective.scored_by)) for recipe in (result.recipe, result.manifest.recipe)
+        (recipe.data, without_paths(recipe.objective.scored_by)) for recipe in (result.recipe, result.manifest.recipe)
     )
     return now == then and not result.is_checkpoint
