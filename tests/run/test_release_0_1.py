@@ -41,3 +41,14 @@ def test_only_a_key_at_todays_default_takes_the_value_that_the_run_began_with(mo
 
     assert manifest.as_begun(load_recipe("sft.yaml")).training.seed == 7
     assert manifest.as_begun(load_recipe("sft.yaml", ["training.seed=8"])).training.seed == 8
+
+
+def test_a_run_keeps_its_encodings_and_passes_over_the_columns_that_it_did_not_use():
+    stored = json.loads(Path("sft/manifest.json").read_text())
+    stored["data_summary"]["notes"].append("columns that are not used: id, is_good, screenshot")
+    Path("sft/manifest.json").write_text(json.dumps(stored))
+    data = require_manifest(Path("sft")).as_begun(load_recipe("sft.yaml")).data
+    (source,) = data.train_sources()
+
+    assert (data.holdout, data.ignore) == ("as_given", ["is_good", "screenshot"])
+    assert [source.encoding_of(name) for name in ("/moved/chats.csv", "my_chats.csv")] == ["windows-1252", "utf-8"]

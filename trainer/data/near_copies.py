@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
-from rensa import RMinHash
+from rensa import RMinHash  # type: ignore[import-untyped]
 
 from trainer.data.corpus import Split
 from trainer.data.examples import Example

@@ -16,15 +16,16 @@ from functools import cache
 from importlib.metadata import version
 from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from trainer.console import Activity, say
 from trainer.data import store, transform
 from trainer.data.chat.render import Renderer, Tally
-from trainer.data.fingerprints import fingerprint
-from trainer.data.formats.normalize import normalize
+from trainer.data.examples import Example
+from trainer.data.fingerprints import Fingerprint, fingerprint
+from trainer.data.formats.normalize import Normalized, normalize
 from trainer.data.formats.row import Shaping
 from trainer.data.prompt_rows import prompt_example
 from trainer.data.read import strict_json
@@ -207,36 +208,60 @@ def _rough_size(value: Any) -> int:
     return len(value) if isinstance(value, str) else 8
 
 
+class _Read(NamedTuple):
+    """A row whose layout is known."""
+
+    line: int
+    values: Any
+    normalized: Normalized
+    notes: set[str]
+    fingerprint: Fingerprint
+
+
 def _render(chunk: _Chunk, source: Source, renderer: Renderer, pairs: bool) -> _Done:
-    tally, problems, shaping = Tally(), [], Shaping.of(source)
-    rows = []
-    kind, columns = EXAMPLE_KINDS[renderer.kind], source.column_names
-    for line, raw in chunk.rows:
-        own = Tally()  # a refused row counts as nothing else
+    """Make a chunk's examples. All its rows are read before any is tokenized, which suits the processor's caches."""
+    shaping, columns, kind = Shaping.of(source), source.column_names, EXAMPLE_KINDS[renderer.kind]
+    read, errors = [], []
+    for index, (line, raw) in enumerate(chunk.rows):
         notes: set[str] = set()
         try:
             if isinstance(raw, dict) and _rough_size(raw) > strict_json.MAX_ROW_CHARACTERS:
                 raise RowError(strict_json.TOO_LARGE)
-            values, made, record = parsed(raw), [], b""
-            layout, content, unused = normalize(
-                values, columns, pairs, notes.add, shaping, kind.needs_answer, kind.has_label
-            )
-            if kind.needs_answer:
-                made = renderer.examples(content, own)
-            elif prompt := prompt_example(values, layout, content, renderer, own):
-                made, record = [prompt[0]], prompt[1]
-            rows.append(store.PreparedRow(chunk.file, line, fingerprint(content), made, record))
-            own.layouts[layout] += 1
-            for note in notes:
-                own.notes[_storable(note)] += 1
-            for name in unused:
-                own.unused.add(_storable(name[:40]))
+            values = parsed(raw)
+            normalized = normalize(values, columns, pairs, notes.add, shaping, kind.needs_answer, kind.has_label)
+            read.append((index, _Read(line, values, normalized, notes, fingerprint(normalized.content))))
+        except RowError as error:
+            errors.append((index, line, str(error)))
+
+    tally, rows = Tally(), []
+    for index, row in read:
+        own = Tally()  # a refused row counts as nothing else
+        try:
+            rows.append(store.PreparedRow(chunk.file, row.line, row.fingerprint, *_examples(row, renderer, own)))
             tally.add(own)
         except RowError as error:
-            tally.counts["bad"] += 1
-            problems.append((chunk.file, line, _storable(str(error))[:600]))
-        tally.counts["rows"] += 1
-    return _Done(store.pack(rows), tally, problems[:PROBLEMS_LISTED])
+            errors.append((index, row.line, str(error)))
+    tally.counts["rows"] = len(chunk.rows)
+    if errors:
+        tally.counts["bad"] = len(errors)
+    problems = [(chunk.file, line, _storable(text)[:600]) for _, line, text in sorted(errors)[:PROBLEMS_LISTED]]
+    return _Done(store.pack(rows), tally, problems)
+
+
+def _examples(row: _Read, renderer: Renderer, tally: Tally) -> tuple[list[Example], bytes]:
+    """Return a row's examples, and the record that is kept beside a prompt."""
+    layout, content, unused = row.normalized
+    examples, record = [], b""
+    if EXAMPLE_KINDS[renderer.kind].needs_answer:
+        examples = renderer.examples(content, tally)
+    elif prompt := prompt_example(row.values, layout, content, renderer, tally):
+        examples, record = [prompt[0]], prompt[1]
+    tally.layouts[layout] += 1
+    for note in row.notes:
+        tally.notes[_storable(note)] += 1
+    for name in unused:
+        tally.unused.add(_storable(name[:40]))
+    return examples, record
 
 
 def _storable(text: str) -> str:

@@ -18,7 +18,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-codecs.register_error("trainer.undecoded", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("trainer.undecoded", lambda error: (UNDECODED, error.end))
 
 
 @contextmanager

@@ -87,6 +87,8 @@ def prompt_of(row: Row, note: Note) -> list[Message]:
 
 def _with_context(row: Row, prompt: str, note: Note) -> str:
     """Join the other columns that belong to the prompt. What it is about comes first, but after an instruction."""
+    if row.given.keys() <= {*row.names.values()}:  # it has no other column
+        return prompt if prompt.strip() else ""
     own = row.names["prompt"]
     questions = () if "prompt" in row.columns else ("prompt", "question")
     before: list[str] = []

@@ -10,7 +10,7 @@ from trainer.errors import RowError
 
 
 def to_tools(value: Any) -> list[Tool]:
-    if is_absent(value):
+    if is_absent(value) or value == []:
         return []
     tools = []
     for number, item in enumerate(objects(value, '"tools"'), 1):
