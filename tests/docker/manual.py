@@ -11,6 +11,8 @@ _FOR_A_SMOKE_RUN = {
     "train zen-coder-flash": "train zen-coder-flash --smoke",
     "prepare zen-coder-flash": "prepare zen-coder-flash --smoke",
     "bench zen-coder-flash": "bench zen-coder-flash model.name=miniature:glm4_moe_lite data.max_length=64 --rows=2",
+    "eval runs/zen-coder-flash": "eval runs/zen-coder-flash data.eval=rows.jsonl --max-new-tokens=2",
+    "--output replies.jsonl": "--output replies.jsonl --max-new-tokens=2",
     "runs/zen-coder-flash": "runs/zen-coder-flash-smoke",
 }
 
