@@ -53,10 +53,10 @@ def locks(options: list[str]) -> dict[str, Lock]:
         "base.txt": {pin: entry for pin, entry in base.items() if not TORCH_AND_CUDA.match(pin)},
         "flash-attn-2.txt": resolve("--no-deps", "requirements/flash-attn-2.in", pins={}),  # clashes with flash-attn-4
     }
-    in_base = {pin.split("==")[0] for pin in base}
     for extra in EXTRAS:
         whole = resolve(*PROJECT, f"--extra={extra}", pins=pins)
-        files[f"{extra}.txt"] = {pin: entry for pin, entry in whole.items() if pin.split("==")[0] not in in_base}
+        # A pin includes its marker, so an extra keeps a package that the base needs only on other platforms.
+        files[f"{extra}.txt"] = {pin: entry for pin, entry in whole.items() if pin not in base}
     return files
 
 
