@@ -117,6 +117,5 @@ def test_a_real_model_trains_on_two_pods_through_the_loss_of_one_and_its_result_
     ]
     assert all(line["computed_tokens"] < 0.7 * line["tokens"] for line in steps("stocks"))
     evaluated = trainer("eval", "stocks/final", f"model.name={model}", "--rows=0", f"--data={held_out}", "--json").ok()
-    print(steps("stocks"), evaluated.out)
     result = json.loads(evaluated.out)
     assert result["tuned"]["loss"] < result["base"]["loss"]
