@@ -42,8 +42,8 @@ def test_a_prompt_in_any_layout_is_the_templates_own_with_its_reference_and_colu
     wanted = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, return_dict=False)
 
     assert [case.prompt_ids for case in cases] == [wanted] * len(rows) and [case.row for case in cases] == rows
-    assert [case.wanted for case in cases] == ["Four.\n#### 4", "4", "", "", "4", "", "4"]
-    assert [tokenizer.decode(case.wanted_ids) for case in cases] == [case.wanted for case in cases]
+    assert [case.answer for case in cases] == ["Four.\n#### 4", "4", "", "", "4", "", "4"]
+    assert [tokenizer.decode(case.answer_ids) for case in cases] == [case.answer for case in cases]
     assert [at for at, case in enumerate(cases) if case.prompt != "How many?"] == [3, 4] and cases[3].prompt == ASKED
 
 
@@ -103,7 +103,7 @@ def test_a_prompt_column_that_ends_in_an_assistants_turn_is_gone_on_from():
 
     assert cases[0].prompt_ids == cases[1].prompt_ids == continued and cases[1].prompt == started("Step 1:")
     assert cases[2].prompt_ids == tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, return_dict=False)
-    assert [(case.prefill, case.wanted) for case in cases] == [("Step 1:", ""), ("Step 1:", "4"), ("", "4")]
+    assert [(case.prefill, case.answer) for case in cases] == [("Step 1:", ""), ("Step 1:", "4"), ("", "4")]
 
 
 @pytest.mark.parametrize("prompt", [started("<think>\nLet me see,"), started("", reasoning_content="Let me see,")])
@@ -127,7 +127,7 @@ def test_a_prompt_that_holds_the_template_gets_it_once_or_is_refused():
 def test_each_answer_in_a_list_is_a_reference(answer):
     case = prompt_case(prepared([{"prompt": "A young horse?", "answer": answer}])[0], 0)
 
-    assert (case.wanted, case.references) == ("foal", ["foal", "colt"])
+    assert (case.answer, case.references) == ("foal", ["foal", "colt"])
 
 
 @pytest.mark.parametrize("ending", ["\\n\\n", " ", ":", "\\n"])

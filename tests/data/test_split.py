@@ -136,7 +136,7 @@ def test_only_whole_replies_of_a_split_row_are_put_to_the_model_in_evaluation():
     loaded = load(write_jsonl("a.jsonl", [row, {"text": "rain " * 200}]), SPLIT, "data.max_length=60")
     stops, renderer = loaded.tokenizer.encode("<|eot_id|>")[1:], renderer_of(max_length=60, overlong="split")
     cases, cut = cases_of(loaded.corpus.train, range(len(loaded.examples)), False, renderer, stops)
-    assert ([(case.turn, case.wanted) for case in cases], cut) == ([(1, "Short.")], 1)
+    assert ([(case.turn, case.answer) for case in cases], cut) == ([(1, "Short.")], 1)
 
 
 def test_a_pair_cannot_be_split():

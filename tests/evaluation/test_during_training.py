@@ -109,7 +109,7 @@ def test_built_in_metrics_give_known_values():
         ("Привет, мир", "привет мир"),
         ("SELECT a, b FROM t WHERE a > 12;", "select a, b  from t where a > 12;"),
     ]
-    cases = [Case(position=0, turn=0, source="", prompt_ids=[], wanted_ids=[], wanted=wanted) for wanted, _ in texts]
+    cases = [Case(position=0, turn=0, source="", prompt_ids=[], answer_ids=[], answer=wanted) for wanted, _ in texts]
     parser = ReplyParser(byte_tokenizer("qwen3"), ReplyFormat())
     scored = ScoredReplies(cases, [Reply(parser.tokenizer.encode(given), True) for _, given in texts], parser)
     with Judge(metrics_named(["rouge_l", "exact_match", "last_number_match"]), "key", parser) as judge:

@@ -55,7 +55,7 @@ def rewards(*entries):
 
 
 def case(wanted="", line=1, **rest):
-    return Case(position=0, turn=0, source=f"a.jsonl:{line}", prompt_ids=[line], wanted_ids=[], wanted=wanted, **rest)
+    return Case(position=0, turn=0, source=f"a.jsonl:{line}", prompt_ids=[line], answer_ids=[], answer=wanted, **rest)
 
 
 @cache

@@ -121,9 +121,9 @@ def bench(
 
     def report() -> "Outcome":
         from trainer.launch.outcome import Outcome
-        from trainer.workflows.bench import figures
+        from trainer.workflows.bench import measurements
 
-        found = figures(folder / "run", peak_tflops)
+        found = measurements(folder / "run", peak_tflops)
         show(json.dumps(found) if as_json else "\n".join(_bench_lines(found)))
         return Outcome(code=0)
 

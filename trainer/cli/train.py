@@ -120,10 +120,10 @@ def run_to_exit(
     watch = Watch(last).start()
     with ExitStack() as held, redirect_stdout(sys.stderr):  # libraries print their logs
         try:
-            wanted = request()
+            asked = request()
             from trainer.workflows.train import start
 
-            outcome = start(wanted, watch, held)
+            outcome = start(asked, watch, held)
         except TrainerError as error:
             # Every rank of a launcher finds the same fault, and the launcher kills the rest when the first has ended.
             outcome = Outcome(code=error.exit_code, message=str(error))

@@ -24,9 +24,9 @@ class Case(BaseModel):
     turn: int  # among that example's replies
     source: str  # file:line
     prompt_ids: list[int]  # as in training
-    wanted_ids: list[int]  # without the stop token
-    wanted: str
-    references: list[str] = []  # where the row lists several answers, of which `wanted` is the first
+    answer_ids: list[int]  # of the data's own reply, without the stop token
+    answer: str
+    references: list[str] = []  # where the row lists several answers, of which `answer` is the first
     prefill: str = ""  # the start of the reply, with which the prompt ends
     # Only users' metrics need these, which `add_rows` fills in:
     prompt: str | list[Message] = ""
@@ -34,7 +34,7 @@ class Case(BaseModel):
 
     @property
     def default_limit(self) -> int:
-        return 2 * len(self.wanted_ids) + 64
+        return 2 * len(self.answer_ids) + 64
 
 
 def decoded(tokenizer: Any, ids: Sequence[int]) -> str:
@@ -66,9 +66,11 @@ def first_of_each(groups: dict[str, list[int]], count: int) -> list[int]:
 
 
 def prompt_case(split: Split, position: int) -> Case:
-    """Return a prompt of an on-policy run with its row. `wanted` is empty where the row has no answer."""
+    """Return a prompt of an on-policy run with its row. `answer` is empty where the row has no answer."""
     place = {"position": position, "turn": 0, "source": split.source(position)}
-    return Case(**place, **split.store.row(int(split.indexes[position])), prompt_ids=split[position][0].ids.tolist())
+    record = dict(split.store.row(int(split.indexes[position])))
+    record["answer"], record["answer_ids"] = record.pop("wanted"), record.pop("wanted_ids")
+    return Case(**place, **record, prompt_ids=split[position][0].ids.tolist())
 
 
 def cases_of(
@@ -100,8 +102,8 @@ def cases_of(
                     truncated += 1
                     continue
                 place = {"position": position, "turn": turn, "source": split.source(position)}
-                wanted = {"wanted_ids": reply[:stop], "wanted": decoded(renderer.tokenizer, reply[:stop])}
-                cases.append(Case(**place, **wanted, prompt_ids=sequence.ids[:start].tolist()))
+                answer = {"answer_ids": reply[:stop], "answer": decoded(renderer.tokenizer, reply[:stop])}
+                cases.append(Case(**place, **answer, prompt_ids=sequence.ids[:start].tolist()))
     return cases, truncated
 
 

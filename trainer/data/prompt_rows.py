@@ -14,15 +14,16 @@ _OUR_KEYS = ("trained", "prefill")
 def prompt_example(
     values: Any, layout: str, content: Content, renderer: Renderer, tally: Tally
 ) -> tuple[Example, bytes] | None:
-    """Return the prompt's tokens and its record, which has the fields of a `Case`; or None if it is left out."""
+    """Return the prompt's tokens and its record, of which a `Case` is made; or None if it is left out."""
     prompt = prompt_in(layout, content)
     made = renderer.prompt(Conversation(prompt.messages, prompt.tools, prompt.template_arguments), prompt.answer, tally)
     if made is None:
         return None
-    tokens, wanted, wanted_ids = made
+    tokens, answer, answer_ids = made
     tally.counts["with_reference"] += prompt.answer is not None
     row = columns_of(values)
-    record = {"prompt": as_given(prompt.messages, row), "row": row, "wanted": wanted, "wanted_ids": wanted_ids}
+    # The record is in the example's hash, by which stored runs are compared, so its keys cannot be renamed.
+    record = {"prompt": as_given(prompt.messages, row), "row": row, "wanted": answer, "wanted_ids": answer_ids}
     if "prefill" in prompt.messages[-1]:
         record["prefill"] = prefill_of(prompt.messages)
     if prompt.answer is not None and len(prompt.answer.get("references", ())) > 1:

@@ -15,7 +15,7 @@ _SAMPLES = 3
 
 
 def with_evaluation(recipe: Recipe, others: list[Callback]) -> list[Callback]:
-    """Put the metrics before the other callbacks and the ranking after them, so that each sees the figures it needs."""
+    """Put the metrics before the other callbacks and the ranking after them, so that each sees what it needs."""
     settings = recipe.evaluation
     callbacks = list(others)
     if settings.metrics or recipe.objective.scored_by:
@@ -64,7 +64,7 @@ class KeepBest(Callback):
         if loop.world.is_main:
             lines, saved = [*lines_to_rank(loop.run, criterion), line], best_saved(loop.run, criterion)
             if (
-                not any(criterion.is_in(earlier) for earlier in lines) and criterion.metric not in settings.figures
+                not any(criterion.is_in(earlier) for earlier in lines) and criterion.metric not in settings.metric_keys
             ):  # which may judge no reply yet
                 verdict = unknown_metric(criterion, [key for key in line if key.startswith("eval_")])
             elif settings.best and criterion.ranked([saved, line] if saved else [line])[:1] == [line]:

@@ -96,4 +96,4 @@ class StepExecutor:
     def _is_signalled(self) -> bool:
         """Ranks that meet in every round must stop in the same one. The others must not wait for each other."""
         world, signal = self._control.world, self._control.watch.signal
-        return bool(world.largest(signal) if self.batcher.partitioning.lockstep else world.stop_wanted(signal))
+        return bool(world.largest(signal) if self.batcher.partitioning.lockstep else world.stop_requested(signal))

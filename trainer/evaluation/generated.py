@@ -103,7 +103,7 @@ class GeneratedReplies:
         """Describe each prompt and both replies to it, for --replies."""
         result = self._contestants["tuned"].result
         return [
-            {"source": case.source, "prompt": result.decode(case.prompt_ids), "wanted": case.wanted}
+            {"source": case.source, "prompt": result.decode(case.prompt_ids), "wanted": case.answer}
             | {side: self._scored[side].record(at) for side in SIDES}
             for at, case in enumerate(self._plan.cases)
         ]

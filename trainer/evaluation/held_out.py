@@ -56,8 +56,8 @@ def replies_only(split: Split, found: list[sources.Found], renderer: Renderer, m
         return split
     data = renderer.data.model_copy(update={"train_on": "assistant"})
     other = Renderer(renderer.tokenizer, renderer.templates, data, renderer.vocabulary)
-    store, wanted = prepare_found(found, other, False, max_rows).open(), set(map(split.source, range(len(split))))
-    return Split(store, np.array([at for at in range(len(store)) if store.source(at) in wanted], dtype=np.int64))
+    store, rows = prepare_found(found, other, False, max_rows).open(), set(map(split.source, range(len(split))))
+    return Split(store, np.array([at for at in range(len(store)) if store.source(at) in rows], dtype=np.int64))
 
 
 def find_held_out(result: Result, path: str | None) -> HeldOut:

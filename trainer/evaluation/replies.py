@@ -92,7 +92,7 @@ def rehearse(metrics: Sequence[Reward], cases: Sequence[Case], parser: ReplyPars
     """Score the data's own answers, so that a faulty metric is found before any model is loaded."""
     if not cases:
         raise UnfitError(f"{KEY}: the held-out data has no reply to generate, only plain text. Take the metrics out.")
-    batch = [(case, parser.parse_text(case.wanted, case.prompt_ids, case.prefill)) for case in cases]
+    batch = [(case, parser.parse_text(case.answer, case.prompt_ids, case.prefill)) for case in cases]
     try:
         with Judge(metrics, KEY, parser) as judge:
             judged = means(judge.score([batch])[0].scores)

@@ -21,7 +21,7 @@ SLOW_SECONDS = 3600  # for what may rightly take long: nodes meeting, loading, a
 
 
 class Ranks(Protocol):
-    """The ranks of a run. Every rank must make the same calls in the same order, except to `stop_wanted`."""
+    """The ranks of a run. Every rank must make the same calls in the same order, except to `stop_requested`."""
 
     rank: int
     size: int
@@ -37,7 +37,7 @@ class Ranks(Protocol):
 
     def from_all(self, value: T) -> list[T]: ...
 
-    def stop_wanted(self, own_signal: int) -> bool: ...
+    def stop_requested(self, own_signal: int) -> bool: ...
 
 
 @dataclass

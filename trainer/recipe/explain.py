@@ -52,6 +52,12 @@ def explain(
     return sentences
 
 
+def first_fault(error: ValidationError) -> str:
+    """Name one fault in JSON that a program wrote, where advice on each key would not help."""
+    detail = error.errors()[0]
+    return f"{'.'.join(map(str, detail['loc'])) or 'as a whole'}: {expectation([detail])}"
+
+
 def expectation(details: Sequence[ErrorDetails]) -> str:
     """Say what a value should be, like "expected 'auto' or a valid integer", with each member of a union once."""
     parts = []

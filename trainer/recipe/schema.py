@@ -208,7 +208,7 @@ class Data(Section):
     files: Text | None = None
     """A glob that picks the training files within a folder or a Hub repository."""
     split: Split = "train"
-    """The split that is trained on, with a slice if wanted, like `train[:90%]`."""
+    """The split that is trained on, with or without a slice, like `train[:90%]`."""
     eval_split: Split | None = None
     """The split that is held out. `auto` takes `test`, else `validation`, else none."""
     revision: Text | None = None
@@ -383,17 +383,17 @@ class Evaluation(Section):
     """Stops the run after so many evaluations without a new best."""
 
     @property
-    def figures(self) -> list[str]:
+    def metric_keys(self) -> list[str]:
         """The metrics' keys in an evaluation's line."""
-        return [f"eval_{reference.rpartition(':')[2]}" for reference in self.metrics]
+        return [f"eval_{name.rpartition(':')[2]}" for name in self.metrics]
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         taken = ["eval_loss", "eval_perplexity", "eval_cut_off", "eval_text", "eval_reward_accuracy"]
-        for reference, figure in zip(self.metrics, self.figures, strict=True):
-            if figure in taken:
-                raise ValueError(f'evaluation.metrics: "{reference}" has the name of another figure. Rename or drop it')
-            taken.append(figure)
+        for name, key in zip(self.metrics, self.metric_keys, strict=True):
+            if key in taken:
+                raise ValueError(f'evaluation.metrics: "{name}" has the name of another metric. Rename or drop it')
+            taken.append(key)
         return self
 
 
@@ -567,8 +567,8 @@ class Recipe(Section):
             raise ValueError("a prompt is answered whole, so it cannot be split. Set data.overlong to truncate or drop")
         if self.objective.sampling and self.data.train_on == "all":
             raise ValueError("only the model's own replies are trained. Set data.train_on=assistant")
-        if self.objective.scored_by and {"eval_reward", "eval_reply_tokens"} & {*self.evaluation.figures}:
-            raise ValueError("evaluation.metrics: reward and reply_tokens are figures of this run. Rename the metric")
+        if self.objective.scored_by and {"eval_reward", "eval_reply_tokens"} & {*self.evaluation.metric_keys}:
+            raise ValueError("evaluation.metrics: reward and reply_tokens are taken in this run. Rename the metric")
         if self.objective.samples_on_server and self.execution.vllm_url is None:
             raise ValueError("objective.sampler=vllm needs execution.vllm_url, like http://127.0.0.1:8000")
         if self.execution.vllm_url and not self.objective.samples_on_server:

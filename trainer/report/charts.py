@@ -101,7 +101,7 @@ def _titles(records: list[Record]) -> dict[str, str]:
         titles |= {f"reward/{reward.metric}": f"Reward: {reward.metric}" for reward in rewards}
     titles |= {"loss": "Loss", "reward": "Reward"}
     for recipe in recipes:
-        titles |= {key: f"Held-out {key.removeprefix('eval_')}" for key in recipe.evaluation.figures}
+        titles |= {key: f"Held-out {key.removeprefix('eval_')}" for key in recipe.evaluation.metric_keys}
     keys = [key for record in records for line in evaluations(record.lines)[-1:] for key in line]
     titles |= {key: f"Held-out loss on {key.partition('/')[2]}" for key in keys if key.startswith("eval_loss/")}
     titles |= _TITLES

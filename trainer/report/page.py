@@ -70,7 +70,7 @@ def _headline(record: Record) -> dict[str, str]:
         numbers["result"] = f"step {record.final_step:,}"
     numbers[f"training {main}"] = first_to_last(main)
     numbers[f"held-out {main}"] = first_to_last(f"eval_{main}")
-    numbers |= {key.removeprefix("eval_"): first_to_last(key) for key in manifest.recipe.evaluation.figures}
+    numbers |= {key.removeprefix("eval_"): first_to_last(key) for key in manifest.recipe.evaluation.metric_keys}
     if record.best and (manifest.recipe.evaluation.best or record.best["step"] != record.final_step):
         numbers["best"] = f"step {record.best['step']:,}: {criterion.metric} {record.best[criterion.metric]:.4f}"
     return numbers | {

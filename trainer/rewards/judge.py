@@ -155,8 +155,8 @@ def references_of(case: Case, parser: ReplyParser, column: str | None = None) ->
             texts = answers_in(nested_value(case.row, column))
         except KeyError:
             return []
-    elif case.wanted:
-        texts = case.references or [case.wanted]
+    elif case.answer:
+        texts = case.references or [case.answer]
     else:
         texts = answers_in(case.row.get("solution"))
     answers = [_answer_in(parser.format.parse(text)) for text in texts]
@@ -199,7 +199,7 @@ def sample_of(tokenizer: Any, batch: Batch, verdict: Verdict, at: int) -> dict[s
     sample = {
         "source": redact(case.source),
         "prompt": redact(decoded(tokenizer, case.prompt_ids))[-_SAMPLE_CHARACTERS:],
-        "wanted": redact(case.wanted)[:_SAMPLE_CHARACTERS],
+        "wanted": redact(case.answer)[:_SAMPLE_CHARACTERS],
         "reply": redact(completion.text)[:_SAMPLE_CHARACTERS],
         "scores": {name: values[at] for name, values in verdict.scores.items()},
     }

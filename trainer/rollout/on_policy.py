@@ -88,7 +88,7 @@ class RewardedSource(OnPolicySource):
     def evaluate(self, cases: Sequence[Case]) -> Answers:
         replies = super().evaluate(cases).replies
         _, verdicts = self._rewards.judge(cases, [[reply] for reply in replies])
-        metrics = self._rewards.figures(verdicts) | {"reply_tokens": fmean(len(reply.ids) for reply in replies)}
+        metrics = self._rewards.metrics(verdicts) | {"reply_tokens": fmean(len(reply.ids) for reply in replies)}
         return Answers(replies, joined(verdicts), metrics)
 
     def _examples(self, step: int, positions: Sequence[int], groups: list[list[Reply]]) -> list[Group]:

@@ -46,7 +46,7 @@ def sample(
         if policy.lockstep:
             busy_ranks, signalled = world.total([busy, watch.signal])
         else:
-            busy_ranks, signalled = busy, world.stop_wanted(watch.signal)
+            busy_ranks, signalled = busy, world.stop_requested(watch.signal)
         if signalled:
             raise _SignalledError
         return bool(busy_ranks)

@@ -46,7 +46,7 @@ class StepRewards:
         totals = [weighted(self._rewards, verdict.scores) for verdict in verdicts]
         judged = [[total for total in group if total is not None] for group in totals]
         spreads = [stdev(group) if len(group) > 1 else 0.0 for group in judged]
-        line = self.figures(verdicts)
+        line = self.metrics(verdicts)
         line |= {"reward_std": fmean(spreads), "no_spread": fmean(spread == 0 for spread in spreads)}
         if step in (1, self._control.last_step) or step % self._control.recipe.output.log_every == 0:
             widest = spreads.index(max(spreads))
@@ -85,10 +85,10 @@ class StepRewards:
         return batches, [parts[at % world.size][0][at // world.size] for at in range(len(batches))]
 
     def _poll(self) -> None:
-        if self._control.world.stop_wanted(self._control.watch.signal):
+        if self._control.world.stop_requested(self._control.watch.signal):
             raise _SignalledError
 
-    def figures(self, verdicts: Sequence[Verdict]) -> Line:
+    def metrics(self, verdicts: Sequence[Verdict]) -> Line:
         logged: Scores = defaultdict(list)
         for verdict in verdicts:
             for name, values in verdict.metrics.items():

@@ -14,6 +14,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 from trainer.errors import RetryableError, TrainerError
 from trainer.generation.draws import Decoding, key_of
 from trainer.generation.generate import Reply, Request
+from trainer.recipe.explain import first_fault
 
 _AT_ONCE = 512  # requests
 _LOAD, _COMPLETE = "/v1/load_lora_adapter", "/v1/completions"
@@ -171,10 +172,8 @@ class Server:
         try:
             return kind.model_validate_json(response.content)
         except ValidationError as error:
-            finding = error.errors()[0]
             raise TrainerError(
-                f"{self.name} does not answer {response.request.url.path} as a recent vLLM does "
-                f"({'.'.join(map(str, finding['loc'])) or 'the body'}: {finding['msg']})."
+                f"{self.name} does not answer {response.request.url.path} as a recent vLLM does ({first_fault(error)})."
             ) from error
 
 

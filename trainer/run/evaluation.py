@@ -59,8 +59,11 @@ class Evaluation(JsonRecord):
     judged: str = "pairs"  # what a reward's accuracy is over
 
     def add_interval(self, metric: str, interval: tuple[float, float] | None) -> None:
-        if interval is not None:
-            self.intervals[metric] = interval
+        if interval is None:
+            return
+        if metric in _LABELS and metric not in _FORMS:  # two shares differ by at most 1
+            interval = max(interval[0], -1.0), min(interval[1], 1.0)
+        self.intervals[metric] = interval
 
     def set_rows(self, rows: list[RowLoss]) -> None:
         """Keep the rows with the highest loss, and those whose loss has risen the most."""

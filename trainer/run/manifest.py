@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trainer.errors import UnfitError
 from trainer.recipe import credentials, text
+from trainer.recipe.explain import first_fault
 from trainer.recipe.schema import Recipe
 from trainer.run import migrations
 from trainer.storage.files import file_digest, shipped, write_whole
@@ -185,9 +186,8 @@ def read_manifest(run: Path) -> Manifest | None:
             migrations.migrate_manifest(stored, run)
         return Manifest.model_validate(stored)
     except ValidationError as error:
-        cause = f"{'.'.join(map(str, error.errors()[0]['loc']))} {error.errors()[0]['msg']}".strip()
         raise UnfitError(
-            f"{path} is not a run's manifest ({cause}).\nRestore it, or set another output.dir."
+            f"{path} is not a run's manifest ({first_fault(error)}).\nRestore it, or set another output.dir."
         ) from error
 
 

@@ -86,7 +86,7 @@ def bench_recipe(recipe: Recipe, folder: Path, layers: int | None, steps: int, r
     return recipe.changed("model", name=str(model), revision=None, add_tokens=[], special_tokens={})
 
 
-def figures(run: Path, peak_teraflops: float | None) -> dict[str, Any]:
+def measurements(run: Path, peak_teraflops: float | None) -> dict[str, Any]:
     """Return the medians over the steps but the first, which warms up."""
     manifest, lines = require_manifest(run), read_metrics(run)[1:]
     start = manifest.starts[-1]

@@ -95,7 +95,7 @@ class World:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def stop_wanted(self, own_signal: int) -> bool:
+    def stop_requested(self, own_signal: int) -> bool:
         """Whether any rank has been signalled, without waiting for the others."""
         if self.size > 1 and own_signal:
             self.store.set("stop", "1")

@@ -58,7 +58,7 @@ def _held_out_plan(job: Job, renderer: Renderer) -> HeldOutPlan:
     names = held_out_cases.source_names(found)
     is_told_apart = len(set(names)) > 1 or found[0].source.name is not None
     plan = HeldOutPlan(sources=names if is_told_apart else [])
-    if settings.best and not recipe.plugins:  # a plug-in may add figures, and the first evaluation then tells
+    if settings.best and not recipe.plugins:  # a plug-in may add metrics, and the first evaluation then tells
         _require_metric(recipe, list(held_out_cases.by_source(split, names)) if is_told_apart else [])
     if (settings.best or settings.patience) and _evaluations(job) < 2:
         warn(
@@ -107,7 +107,7 @@ def _require_metric(recipe: Recipe, sources: Sequence[str]) -> None:
     scored_by = recipe.objective.scored_by
     if scored_by:
         known = ["eval_reward", *(f"eval_reward/{reward.metric}" for reward in scored_by), "eval_reply_tokens"]
-    known += recipe.evaluation.figures
+    known += recipe.evaluation.metric_keys
     if recipe.evaluation.metrics or scored_by:
         known.append("eval_cut_off")
     criterion = Criterion.of(recipe)

@@ -34,7 +34,7 @@ def rehearse_rewards(job: Job, parser: ReplyParser) -> list[str]:
 
     with Judge(rewards, KEY, parser, recipe.execution.timeout_seconds) as judge:
         try:
-            verdicts = judge.score([group(case, case.wanted or _MADE_UP, _MADE_UP) for case in cases], columns=columns)
+            verdicts = judge.score([group(case, case.answer or _MADE_UP, _MADE_UP) for case in cases], columns=columns)
         except TrainerError as error:
             raise UnfitError(f'{error}\nIt was tried on the data\'s own answers, and on "{_MADE_UP}"') from error
         try:
@@ -51,7 +51,7 @@ def rehearse_rewards(job: Job, parser: ReplyParser) -> list[str]:
 
 def _report(rewards: Sequence[Reward], cases: list[Case], totals: list[list[float | None]]) -> None:
     """Say what the rows' answers and the made-up reply got, which are the first two of each group."""
-    own = [found[0] for case, found in zip(cases, totals, strict=True) if case.wanted and found[0] is not None]
+    own = [found[0] for case, found in zip(cases, totals, strict=True) if case.answer and found[0] is not None]
     other = [found[1] for found in totals if found[1] is not None]
     names = [reward.metric if reward.weight == 1 else f"{reward.metric} ×{reward.weight:g}" for reward in rewards]
     got = [
@@ -84,7 +84,7 @@ def _require_a_row_for(reward: Reward, train: Split, parser: ReplyParser) -> Non
     column = reward.options.get("column")
     if column:
         advice = f'It reads the column "{column}", and the rows have {", ".join(case.row)}.'
-    elif not case.wanted:
+    elif not case.answer:
         advice = (
             "They have no answer to compare with. Name its column with data.columns.response=COLUMN, of "
             f"{', '.join(case.row)}."
@@ -92,5 +92,5 @@ def _require_a_row_for(reward: Reward, train: Split, parser: ReplyParser) -> Non
     elif reward.name.startswith("tool_") and parser.format.calls is None:
         advice = "No known parser reads the calls of this chat template."
     else:
-        advice = f"The answer of {case.source}, for one, is {case.wanted[:80]!r}. Choose another reward."
+        advice = f"The answer of {case.source}, for one, is {case.answer[:80]!r}. Choose another reward."
     raise UnfitError(f"{KEY}: {reward.name} judges none of {len(positions):,} prompts. {advice}")

@@ -134,14 +134,16 @@ def _reading(dataset: Keys, stage: str) -> Entry:
     needed += ["chosen", "rejected"] if stage == "dpo" else ["response"] if is_alpaca and stage != "pt" else []
     if stage == "dpo" and "columns" not in dataset.given:
         names |= {"chosen": "chosen", "rejected": "rejected"}
-    for name in [*needed, *["kto_tag"] * (stage == "kto")]:
+    for name in [*needed, "kto_tag"] if stage == "kto" else needed:
         if not names[name]:
             columns.refuse(name, f"it is missing, and stage: {stage} needs it")
     if stage == "pt":
         if not is_alpaca:
             dataset.refuse("formatting", "stage: pt reads documents, from the column that columns.prompt names")
         return formats.named_columns(text=names["prompt"])
-    read = {name: names[name] for name in (*needed, "system", "tools", *["history"] * is_alpaca)}
+    read = {name: names[name] for name in (*needed, "system", "tools")}
+    if is_alpaca:
+        read["history"] = names["history"]
     read["label"] = names["kto_tag"] if stage == "kto" else None
     if not is_alpaca:
         return formats.named_columns(**read) | _spelling(dataset)
