@@ -229,19 +229,20 @@ def estimate(
     price: float | None = None,
     tokens: float | None = None,
     host_memory: float | None = None,
+    network: float | None = None,
 ) -> "Plan":
     """Foresee memory, hours and cost, as `trainer plan` does.
 
     `gpus` is like "8xH200", by default this machine. `price` is for one GPU and one hour, and `tokens` for one epoch.
-    `host_memory` is that of one node, in GiB.
+    `host_memory` is that of one node, in GiB, and `network` what one node can send, in Gbit/s.
     """
     from trainer.workflows import plan
     from trainer.workflows.recipes import runnable_recipe
 
-    for key, value in {"price": price, "tokens": tokens, "host_memory": host_memory}.items():
+    for key, value in {"price": price, "tokens": tokens, "host_memory": host_memory, "network": network}.items():
         _require(value is None or value > 0, f"{key} is {value!r}; expected more than 0.")
     return plan.estimate(
-        runnable_recipe(_name(recipe), _words(overrides, _rows_cache())), gpus, tokens, price, host_memory
+        runnable_recipe(_name(recipe), _words(overrides, _rows_cache())), gpus, tokens, price, host_memory, network
     )
 
 

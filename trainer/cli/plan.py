@@ -30,6 +30,7 @@ _positive = click.FloatRange(min=0, max=1e18, min_open=True)
     "4x48GiB,362TFLOPS.  [default: this machine]",
 )
 @click.option("--host-memory", type=_positive, metavar="GIB", help="Of one node.  [default: 128 for each of --gpus]")
+@click.option("--network", type=_positive, metavar="GBIT", help="What one node can send in a second.  [default: 100]")
 @click.option("--price", type=_positive, metavar="USD", help="For one GPU and one hour.")
 @click.option("--tokens", type=_positive, metavar="N", help="In one epoch, like 5e9.  [default: from the data]")
 @json_option
@@ -38,6 +39,7 @@ def plan(
     config: str | None,
     gpus: str | None,
     host_memory: float | None,
+    network: float | None,
     price: float | None,
     tokens: float | None,
     as_json: bool,
@@ -46,7 +48,7 @@ def plan(
     recipe = load(words, config)
     from trainer.workflows.plan import estimate
 
-    made = estimate(recipe, gpus, tokens, price, host_memory)
+    made = estimate(recipe, gpus, tokens, price, host_memory, network)
     show(made.model_dump_json() if as_json else "\n".join(_plan_lines(made)))
 
 
@@ -72,6 +74,12 @@ def _plan_lines(plan: "Plan") -> list[str]:
         lines += ["Any one of these makes it fit:", *(f"  {change}" for change in plan.changes)]
     elif not plan.fits:
         lines.append("No single change makes it fit.")
+    if plan.ranks > 1:
+        inside, outside = plan.traffic_gib["within_node"], plan.traffic_gib["between_nodes"]
+        lines.append(f"In a step a rank sends {inside:,.1f} GiB within its node, and a node {outside:,.1f} GiB out.")
+        if plan.limited_by:
+            limit = {"links": "the links within a node", "network": "the network"}.get(plan.limited_by, "arithmetic")
+            lines.append(f"A step is limited by {limit}.")
     if plan.hours:
         cost = f", {between(plan.cost_usd)} USD" if plan.cost_usd else " (--price adds the cost)"
         lines.append(f"{plan.tokens:,} tokens to compute: {between(plan.hours)} hours{cost}")

@@ -39,6 +39,7 @@ class Job(BaseModel):
     stop_tokens: list[str]
     machine: Machine
     ranks: int
+    local_ranks: int  # on each node
     choices: Choices
     zero_config: dict[str, Any] | None  # the user's own
     evaluations: HeldOutPlan = HeldOutPlan()
@@ -56,8 +57,11 @@ class Job(BaseModel):
     def partitioning(self) -> Partitioning:
         return chosen_partitioning(self.recipe, self.sizes, self.choices, self.ranks)
 
+    def _footprint(self) -> Footprint:
+        return Footprint(self.recipe, self.sizes, self.machine, self.ranks, self.local_ranks)
+
     def prefix_cache_bytes(self) -> int:
-        return round(Footprint(self.recipe, self.sizes, self.machine, self.ranks, 1).prefix_cache_bytes(self.choices))
+        return round(self._footprint().prefix_cache_bytes(self.choices))
 
     def predicted_peak(self, tokens: int) -> float:
-        return Footprint(self.recipe, self.sizes, self.machine, self.ranks, 1).peak(self.choices, tokens)
+        return self._footprint().peak(self.choices, tokens)

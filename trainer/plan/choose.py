@@ -7,6 +7,8 @@ from itertools import product
 
 from trainer.batching.partition import FORWARD_SHARE
 from trainer.errors import UnfitError
+from trainer.plan.communication import traffic
+from trainer.plan.gpus import MFU, peak_operations
 from trainer.plan.memory import Choices, Footprint, dtype_for
 from trainer.plan.optimizers import automatic_strategies
 from trainer.plan.strategies import sharding_of
@@ -28,6 +30,7 @@ class StepCost:
 
     time: float = 1.0  # of the mean step, in tokens
     cache_tokens: int = 0  # the most that any rank's prefix cache held
+    micro_batches: float | None = None  # of the busiest rank in the mean step; a pass forward alone counts half
 
 
 CostModel = Callable[[str, int, int], StepCost]
@@ -63,7 +66,8 @@ def choose_execution(footprint: Footprint, strategy: str, longest: int, cost: Co
     def time(choices: Choices, step: StepCost) -> float:
         passes = 1 + fixed_cost / min(choices.micro_batch_tokens, free)
         prefix_passes = fixed_cost * (1 + FORWARD_SHARE) if choices.prefix_cache_tokens else 0
-        return step.time * (1 + _overhead(footprint, choices)) * passes + prefix_passes
+        computing = step.time * (1 + _overhead(footprint, choices)) * passes + prefix_passes
+        return max(computing, _exchanging(footprint, choices, step))
 
     timed = []
     for choices in fitting:
@@ -91,8 +95,22 @@ def _strategy(footprint: Footprint, budget: int, longest: int) -> str:
     fitting = [choices for choices, fits in least if fits]
     if not fitting:
         return footprint.most_sharded if footprint.ranks > 1 else "ddp"
+
     # The bus to the host is the slowest link: first without it, then for activations, and last for weights.
-    return min(fitting, key=lambda choices: (sharding_of(choices.strategy).on_host, choices.offloads)).strategy
+    def slowness(choices: Choices) -> tuple[bool, bool, float]:
+        sent = traffic(footprint, choices, footprint.micro_batches(budget, longest))
+        return sharding_of(choices.strategy).on_host, choices.offloads, max(sent.seconds(footprint))
+
+    return min(fitting, key=slowness).strategy
+
+
+def _exchanging(footprint: Footprint, choices: Choices, step: StepCost) -> float:
+    """Return the time that a step's communication takes, in the tokens that a known GPU computes meanwhile."""
+    peak = peak_operations(footprint.machine.gpus[0]) if footprint.machine.gpus else None
+    if peak is None or step.micro_batches is None:
+        return 0
+    seconds = max(traffic(footprint, choices, step.micro_batches).seconds(footprint))
+    return seconds * MFU[0] * peak / max(1, footprint.sizes.operations(tokens=1, targets=0, pairs=0))
 
 
 def _cache_sizes(
@@ -147,7 +165,7 @@ def _tile_sizes(footprint: Footprint) -> list[int | None]:
     return [None, _MLP_TILE_TOKENS[footprint.device]] if can_tile else [None]
 
 
-def _ways(footprint: Footprint, strategy: str, budget: int, longest: int, cache_tokens: int) -> list[Choices]:
+def _ways_to_hold(footprint: Footprint, strategy: str, budget: int, longest: int, cache_tokens: int) -> list[Choices]:
     """List the ways to hold activations that the recipe allows, the fastest first."""
     execution, can_keep = footprint.recipe.execution, footprint.sizes.packs
     most, tiles = _recomputed_at_most(footprint), _tile_sizes(footprint)
@@ -175,6 +193,16 @@ def _ways(footprint: Footprint, strategy: str, budget: int, longest: int, cache_
         return choices.offloads and least_memory, footprint.arithmetic(choices, longest) + _copying_cost(choices)
 
     return sorted(ways, key=slowness)
+
+
+def _ways(footprint: Footprint, strategy: str, budget: int, longest: int, cache_tokens: int) -> list[Choices]:
+    """List every way that the recipe allows, in the order of preference: all within a node before any across nodes."""
+    ways = _ways_to_hold(footprint, strategy, budget, longest, cache_tokens)
+    setting = footprint.recipe.execution.shard_within_node
+    if setting is False or not sharding_of(strategy).weights or min(footprint.nodes, footprint.local_ranks) < 2:
+        return ways
+    within = [way.model_copy(update={"shards_within_node": True}) for way in ways]
+    return within if setting is True else within + ways
 
 
 def _fastest_way(

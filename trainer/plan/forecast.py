@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
 
 from trainer.plan.choose import CostModel, choose_execution, without_data
-from trainer.plan.gpus import NODE, peak_operations
+from trainer.plan.communication import Traffic, traffic
+from trainer.plan.gpus import MFU, NODE, peak_operations
 from trainer.plan.memory import Choices, Footprint
 from trainer.plan.strategies import sharding_of
 from trainer.storage.records import JsonRecord
 
-SHARE_OF_PEAK = (0.40, 0.20)  # the MFU for the low and the high end of the hours
 # A pass that samples one token for each row of a batch waits for its kernels' launches, and not for arithmetic.
 _SAMPLING_SECONDS_A_LAYER = (0.5e-3, 1.5e-3)
 GIB = 2**30
+Limit = Literal["arithmetic", "links", "network"]  # the links are those within a node
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Plan(JsonRecord):
     keeps_attention: bool
     offloads: bool = False
     tile_tokens: int | None = None
+    shards_within_node: bool = False
     prefix_cache_tokens: int = 0
     arithmetic: float = 1.0  # for the longest example, over that with nothing recomputed
     host_gib: float = 0.0  # of each rank, as is the next
@@ -50,6 +53,8 @@ class Plan(JsonRecord):
     usable_gib: float
     fits: bool
     changes: list[str]  # any one of which makes it fit
+    traffic_gib: dict[str, float]  # of a step: what a rank sends `within_node`, and a node `between_nodes`
+    limited_by: Limit | None
     tokens: int | None
     hours: tuple[float, float] | None
     cost_usd: tuple[float, float] | None
@@ -96,22 +101,38 @@ def _changes(footprint: Footprint, strategy: str, load: Load) -> Iterator[str]:
             break
 
 
+def _traffic(footprint: Footprint, choices: Choices, load: Load) -> Traffic:
+    budget = choices.micro_batch_tokens
+    counted = load.cost(choices.strategy, budget, choices.prefix_cache_tokens).micro_batches
+    return traffic(footprint, choices, counted or footprint.micro_batches(budget, load.longest))
+
+
 def make_plan(footprint: Footprint, strategy: str, load: Load, price: float | None) -> Plan:
     recipe, sizes, machine = footprint.recipe, footprint.sizes, footprint.machine
     choices, tokens, fits = _fitted(footprint, strategy, load)
     parts = footprint.parts(choices, tokens)
     peak = peak_operations(machine.gpus[0]) if machine.gpus and choices.dtype == "bf16" else None
-    assumptions, hours = [load.origin], None
+    assumptions, hours, limited_by = [load.origin], None, None
+    sent = _traffic(footprint, choices, load)
     if load.tokens is not None and peak:
         operations = sizes.operations(load.tokens, load.targets, load.pairs, recipe.objective)
         if sizes.cached_reference:  # one pass, however many epochs there are
             operations += sizes.forward(load.tokens, load.targets, load.pairs) / max(1, recipe.training.epochs)
         at_peak = operations / (peak * footprint.ranks * 3600)
-        hours = (at_peak / SHARE_OF_PEAK[0], at_peak / SHARE_OF_PEAK[1])
+        hours = (at_peak / MFU[0], at_peak / MFU[1])
         assumptions.append(
-            f"The hours assume {SHARE_OF_PEAK[0]:.0%} to {SHARE_OF_PEAK[1]:.0%} of {peak / 1e12:.0f} TFLOP/s on each "
+            f"The hours assume {MFU[0]:.0%} to {MFU[1]:.0%} of {peak / 1e12:.0f} TFLOP/s on each "
             "GPU, without loading, evaluation or saving. `trainer bench` measures that MFU."
         )
+        steps = load.steps or load.tokens / (recipe.training.batch_size * load.longest)
+        links, network = (seconds * steps / 3600 for seconds in sent.seconds(footprint))
+        limits: dict[Limit, float] = {"arithmetic": hours[0], "links": links, "network": network}
+        limited_by = max(limits, key=limits.__getitem__)
+        hours = (max(hours[0], links, network), max(hours[1], links, network))
+        if footprint.nodes > 1:
+            assumptions.append(
+                f"A node sends {footprint.network_gbit:g} Gbit/s (--network), and communication overlaps arithmetic."
+            )
         if sampling := recipe.objective.sampling:
             at_once = footprint.ranks * footprint.sampled_rows(choices.strategy, load.longest)
             batches = math.ceil(recipe.training.batch_size * sampling.samples / at_once)
@@ -146,6 +167,8 @@ def make_plan(footprint: Footprint, strategy: str, load: Load, price: float | No
         usable_gib=round(footprint.usable / GIB, 3),
         fits=fits,
         changes=[] if fits else list(_changes(footprint, strategy, load)),
+        traffic_gib={name: round(value / GIB, 3) for name, value in asdict(sent).items()},
+        limited_by=limited_by,
         tokens=None if load.tokens is None else round(load.tokens),
         hours=hours,
         cost_usd=(hours[0] * price * footprint.ranks, hours[1] * price * footprint.ranks) if hours and price else None,

@@ -8,25 +8,28 @@ from trainer.plan.machine import Machine
 
 _HOST_MEMORY = 128 * 2**30  # assumed for each GPU; it matters to offloading alone
 NODE = 8
+MFU = (0.40, 0.20)  # that a plan assumes, for the low and the high end of its hours
+NETWORK_GBIT = 100.0  # that one node is taken to send, unless a plan is told
 
 
 @dataclass(frozen=True)
 class Gpu:
     gib: float  # as the driver reports it, which is below the nominal size
     teraflops: float  # the maker's peak for dense bf16 with fp32 accumulation
+    link: float = 32  # GB/s that it sends to the node's other cards, over NVLink or PCIe; by default PCIe 4
 
 
 GPUS = {
-    "B300": Gpu(267.7, 2250),
-    "B200": Gpu(178.3, 2250),
-    "H200": Gpu(139.8, 989),
-    "H100": Gpu(79.2, 989),
-    "H100-PCIe": Gpu(79.2, 756),
-    "A100": Gpu(79.2, 312),
-    "A100-40GB": Gpu(39.4, 312),
+    "B300": Gpu(267.7, 2250, 900),
+    "B200": Gpu(178.3, 2250, 900),
+    "H200": Gpu(139.8, 989, 450),
+    "H100": Gpu(79.2, 989, 450),
+    "H100-PCIe": Gpu(79.2, 756, 64),
+    "A100": Gpu(79.2, 312, 300),
+    "A100-40GB": Gpu(39.4, 312, 300),
     "L40S": Gpu(44.4, 362),
-    "RTX-PRO-6000": Gpu(95.0, 504),
-    "RTX5090": Gpu(31.4, 210),
+    "RTX-PRO-6000": Gpu(95.0, 504, 64),
+    "RTX5090": Gpu(31.4, 210, 64),
     "RTX4090": Gpu(23.5, 165),
 }
 
@@ -41,12 +44,22 @@ def _described(name: str) -> Gpu | None:
     return Gpu(*map(float, found.groups())) if found and all(map(float, found.groups())) else None
 
 
-def peak_operations(name: str) -> float | None:
-    """Return a card's peak operations a second, by its name as nvidia-smi gives it, if that is known."""
+def _known(name: str) -> Gpu | None:
+    """Find a card by its name as nvidia-smi gives it."""
     has_other_peak = re.search("nvl|maxq|laptop", _plain(name))
     known = [key for key in GPUS if _plain(name).startswith(_plain(key)) and not has_other_peak]
-    gpu = GPUS[max(known, key=len)] if known else _described(name)
+    return GPUS[max(known, key=len)] if known else _described(name)
+
+
+def peak_operations(name: str) -> float | None:
+    """Return a card's peak operations a second, if that is known."""
+    gpu = _known(name)
     return gpu.teraflops * 1e12 if gpu else None
+
+
+def link_bytes(name: str) -> float:
+    """Return the bytes a second that a card can send to the others of its node."""
+    return (_known(name) or Gpu).link * 1e9
 
 
 def parse_gpus(text: str) -> tuple[Machine, int]:

@@ -9,6 +9,7 @@ from trainer.batching.forest import GATHERED_TOKEN_SHARE
 from trainer.console import size
 from trainer.errors import UnfitError
 from trainer.plan import second_model
+from trainer.plan.gpus import NETWORK_GBIT
 from trainer.plan.machine import Machine
 from trainer.plan.optimizers import automatic_strategies, optimizer_of, state_bytes
 from trainer.plan.sizes import Sizes
@@ -33,10 +34,13 @@ class Choices(BaseModel):
     keeps_attention: bool  # whether a recomputed layer keeps its attention's output, and so does not attend twice
     offloads: bool = False  # whether what recomputed layers keep lies in host memory
     tile_tokens: int | None = None  # that the MLP and the experts take at a time
+    shards_within_node: bool = False  # so that weights are gathered without the network
     prefix_cache_tokens: int = 0  # of the prefixes that a step's micro-batches share
 
     def describe(self) -> str:
         parts = [f"micro-batches of {self.micro_batch_tokens:,} tokens"]
+        if self.shards_within_node:
+            parts.insert(0, "sharded within each node")
         if self.prefix_cache_tokens:
             parts.append(f"a prefix cache of {self.prefix_cache_tokens:,} tokens")
         if self.recomputed_layers:
@@ -65,6 +69,11 @@ class Footprint:
     machine: Machine
     ranks: int
     local_ranks: int
+    network_gbit: float = NETWORK_GBIT
+
+    @property
+    def nodes(self) -> int:
+        return math.ceil(self.ranks / self.local_ranks)
 
     @property
     def device(self) -> str:
@@ -103,11 +112,15 @@ class Footprint:
         each = _QUANTIZED_BYTES.get(self.recipe.model.quantization, self.value_bytes)
         return quantized * each + (self.sizes.frozen - quantized) * self.value_bytes
 
-    def state(self, strategy: str, on_device: bool = True) -> dict[str, float]:
+    def state(self, strategy: str, within_node: bool = False, on_device: bool = True) -> dict[str, float]:
         """Return the bytes that one rank holds between steps: on its device, or else wherever they lie."""
         sharding, trained = sharding_of(strategy), 4 * self.sizes.trainable
-        share = 0 if sharding.on_host and self.machine.gpus and on_device else 1 / self.ranks
+        share = 1 / (self.local_ranks if within_node and sharding.replicates_across_nodes else self.ranks)
         weights = share if sharding.weights else 1
+        if within_node and not sharding.replicates_across_nodes:
+            weights += 1 / self.local_ranks
+        if sharding.on_host and self.machine.gpus and on_device:
+            share = weights = 0
         whole = not sharding.gradients or (sharding.whole_adapter_gradients and self.recipe.adapter.type != "none")
         optimizer = state_bytes(self.recipe, self.sizes) + trained * sharding.master_copy
         second, name = self.sizes.second, "teacher_weights" if self.recipe.teacher else "reference_weights"
@@ -162,7 +175,8 @@ class Footprint:
         layer_weights = sizes.largest_layer * (4 if self.recipe.adapter.type == "none" else value)
         outside_layers: float = 2 * sizes.vocabulary * sizes.hidden * value
         activations, sharded = (sizes.layers - recomputed) * layer + edges, sharding_of(choices.strategy).weights
-        working = max(head, max(0.3 * layer, passing) + layer * (recomputed == sizes.layers))
+        recomputing = layer if recomputed == sizes.layers else 0  # otherwise a later layer has freed as much
+        working = max(head, max(0.3 * layer, passing) + recomputing)
         if second := sizes.second:
             outside_layers += second_model.gathered_bytes(second, value)
             if self.recipe.teacher:
@@ -170,7 +184,7 @@ class Footprint:
                 working = max(working, head + 16 * sizes.hidden * tokens) + second.hidden * value * tokens
             working = max(working, second_model.forward_bytes(second, value, tokens, sharded) - activations)
         cache = {"prefix_cache": self.prefix_cache_bytes(choices)} if choices.prefix_cache_tokens else {}
-        return self.state(choices.strategy) | {
+        return self.state(choices.strategy, choices.shards_within_node) | {
             "activations": activations,
             **cache,
             "working": working
@@ -185,8 +199,10 @@ class Footprint:
 
     def on_host(self, choices: Choices, tokens: int) -> float:
         """Return the bytes that one rank offloads to host memory."""
-        state = sum(self.state(choices.strategy, on_device=False).values()) - sum(self.state(choices.strategy).values())
-        return state + choices.offloads * choices.recomputed_layers * self._kept_when_recomputed(choices, tokens)
+        layout = choices.strategy, choices.shards_within_node
+        state = sum(self.state(*layout, on_device=False).values()) - sum(self.state(*layout).values())
+        offloaded_layers = choices.recomputed_layers if choices.offloads else 0
+        return state + offloaded_layers * self._kept_when_recomputed(choices, tokens)
 
     def fits(self, choices: Choices, tokens: int) -> bool:
         peak, on_host = self.peak(choices, tokens), self.on_host(choices, tokens)
@@ -210,9 +226,10 @@ class Footprint:
             needed, capacity = sum(self.state(least, on_device=False).values()), self.machine.memory / self.local_ranks
         if needed <= capacity:
             return None
+        name = f"{self.recipe.model.name} with its teacher" if self.recipe.teacher else self.recipe.model.name
         return (
-            f"{self.recipe.model.name}{' with its teacher' * bool(self.recipe.teacher)} needs at least {size(needed)} "
-            f"for each of {self.ranks} rank(s), and this machine has {self.machine.describe()}."
+            f"{name} needs at least {size(needed)} for each of {self.ranks} rank(s), and this machine has "
+            f"{self.machine.describe()}."
         )
 
     def require_fit(self, strategy: str) -> None:
@@ -229,6 +246,12 @@ class Footprint:
         example = self.whole_group(longest) or longest * (sampling.samples if sampling else 1)
         most = example * self.recipe.training.batch_size
         return max(longest, min(budget, most)) if self.sizes.packs else longest
+
+    def micro_batches(self, budget: int, longest: int) -> int:
+        """Count a rank's micro-batches in a step, were every example as long as the longest and none to share."""
+        sampling = self.recipe.objective.sampling
+        examples = self.recipe.training.batch_size * (sampling.samples if sampling else 1)
+        return math.ceil(examples / self.ranks / (max(1, budget // longest) if self.sizes.packs else 1))
 
     def whole_group(self, longest: int) -> int:
         """Return the budget that holds all replies to a prompt, or 0 where there are none to share it."""

@@ -3,7 +3,7 @@
 import math
 from functools import cache
 
-from trainer.batching.partition import Partitioning, cache_needed, duration, partition
+from trainer.batching.partition import MicroBatch, Partitioning, cache_needed, duration, partition
 from trainer.batching.schedule import Schedule
 from trainer.data.corpus import Corpus
 from trainer.plan.choose import CostModel, StepCost
@@ -47,6 +47,10 @@ def chosen_partitioning(recipe: Recipe, sizes: Sizes, choices: Choices, ranks: i
     return _partitioning(recipe, sizes, choices.strategy, budget, cache_tokens, ranks)
 
 
+def _passes(micros: list[MicroBatch]) -> float:
+    return sum(1.5 if micro.is_prefixes else 1 for micro in micros)
+
+
 def cost_model(recipe: Recipe, sizes: Sizes, corpus: Corpus, ranks: int) -> CostModel:
     schedule = Schedule.of(recipe, len(corpus.train))
     first = range(1, min(_STEPS_SAMPLED, schedule.steps_per_epoch) + 1)
@@ -59,6 +63,7 @@ def cost_model(recipe: Recipe, sizes: Sizes, corpus: Corpus, ranks: int) -> Cost
         return StepCost(
             time=sum(duration(parts, partitioning) for parts in partitions) / len(steps) if steps else 1.0,
             cache_tokens=max((cache_needed(rank, partitioning) for parts in partitions for rank in parts), default=0),
+            micro_batches=sum(max(map(_passes, parts)) for parts in partitions) / len(steps) if steps else None,
         )
 
     return cost

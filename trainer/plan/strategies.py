@@ -14,6 +14,9 @@ class Sharding:
     on_host: bool = False  # the shards lie in host memory
     master_copy: bool = False  # of the trained weights' shard, beside Adam's two moments
     whole_adapter_gradients: bool = False  # an adapter's are added up whole on each rank, and reduced once a step
+    # Within nodes, it shards all that it holds. Otherwise it keeps the shards of all ranks, and a second one of the
+    # weights to gather from.
+    replicates_across_nodes: bool = False
     automatic: bool = True  # `auto` may choose it
 
     @property
@@ -41,6 +44,7 @@ STRATEGIES: dict[Strategy, Sharding] = {
         gradients=True,
         weights=True,
         whole_adapter_gradients=True,
+        replicates_across_nodes=True,
         automatic=False,
     ),
 }

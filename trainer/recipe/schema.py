@@ -400,6 +400,8 @@ class Evaluation(Section):
 class Execution(Section):
     strategy: Literal["auto", Strategy] = "auto"
     """How weights, gradients and optimizer state are spread over ranks."""
+    shard_within_node: Literal["auto"] | bool = "auto"
+    """Under ZeRO-3 and FSDP, gathers weights within a node, and not over the network. `auto` does where that fits."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     """The budget of a forward pass; a longer example goes alone."""
     share_prefixes: bool = True

@@ -12,7 +12,7 @@ from trainer.model.loading.source import find_architecture, find_model
 from trainer.model.loading.teacher import teacher_architecture
 from trainer.plan.choose import choose_execution
 from trainer.plan.forecast import Load, Plan, make_plan
-from trainer.plan.gpus import parse_gpus
+from trainer.plan.gpus import NETWORK_GBIT, parse_gpus
 from trainer.plan.machine import Machine, this_machine
 from trainer.plan.memory import Footprint
 from trainer.plan.optimizers import require_pairing
@@ -34,16 +34,31 @@ _STEPS_SAMPLED = 32
 
 
 def estimate(
-    recipe: Recipe, gpus: str | None, tokens: float | None, price: float | None, host_memory: float | None = None
+    recipe: Recipe,
+    gpus: str | None,
+    tokens: float | None,
+    price: float | None,
+    host_memory: float | None = None,
+    network: float | None = None,
 ) -> Plan:
-    """Plan a run on GPUs named like 8xH200, or else on this machine. `host_memory` is a node's, in GiB."""
+    """Plan a run on GPUs named like 8xH200, or else on this machine. `host_memory` is a node's, in GiB.
+
+    `network` is what a node can send, in Gbit/s.
+    """
     machine, ranks = parse_gpus(gpus) if gpus is not None else (here := this_machine(), max(1, len(here.gpus)))
     if host_memory is not None:
         machine = machine.model_copy(update={"memory": int(host_memory * 2**30)})
-    return plan(on_ranks(recipe, ranks), machine, ranks, tokens, price)
+    return plan(on_ranks(recipe, ranks), machine, ranks, tokens, price, network or NETWORK_GBIT)
 
 
-def plan(recipe: Recipe, machine: Machine, ranks: int, tokens: float | None, price: float | None) -> Plan:
+def plan(
+    recipe: Recipe,
+    machine: Machine,
+    ranks: int,
+    tokens: float | None,
+    price: float | None,
+    network: float = NETWORK_GBIT,
+) -> Plan:
     strategy, _ = users_config(recipe.execution)
     require_pairing(recipe, strategy)
     recipe, _ = with_start(recipe)
@@ -54,7 +69,7 @@ def plan(recipe: Recipe, machine: Machine, ranks: int, tokens: float | None, pri
         recipe = recipe.changed("training", batch_size=max(1, round(recipe.training.batch_tokens / longest)))
     source = find_architecture(recipe.model)
     sizes = inspect_model(recipe, source, machine, teacher_architecture(recipe, source))
-    footprint = Footprint(recipe, sizes, machine, ranks, min(ranks, len(machine.gpus) or ranks))
+    footprint = Footprint(recipe, sizes, machine, ranks, min(ranks, len(machine.gpus) or ranks), network)
     if tokens is not None and sampling:
         return make_plan(footprint, strategy, _sampled_load(recipe, sampling, tokens), price)
     if tokens is not None:

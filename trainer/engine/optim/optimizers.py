@@ -128,7 +128,11 @@ class MatrixOptimizer:
         for name in names:
             shard = _sharded(self.parameters[name])
             value = own[name][0] if name in own else torch.empty(shard.shape, device=self.world.device)
-            shard.copy_(distribute_tensor(value, shard.device_mesh, shard.placements, src_data_rank=self._owners[name]))
+            source: int | None = self._owners[name]
+            if shard.device_mesh.ndim > 1:  # every node needs its shards, and the owner is on one of them
+                dist.broadcast(value, src=source)
+                source = None
+            shard.copy_(distribute_tensor(value, shard.device_mesh, shard.placements, src_data_rank=source))
 
     def state(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor of a matrix's state, whole on every rank."""

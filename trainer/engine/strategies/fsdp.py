@@ -18,7 +18,12 @@ class Fsdp(Strategy):
 
     def __init__(self, learner: Learner, job: Job, world: World) -> None:
         super().__init__(learner, job, world)
-        mesh = init_device_mesh(world.device.type, (world.size,))
+        self._replicates = job.choices.shards_within_node
+        if self._replicates:
+            shape = (world.size // job.local_ranks, job.local_ranks)
+            mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("nodes", "shards"))
+        else:
+            mesh = init_device_mesh(world.device.type, (world.size,))
         match_first_rank(learner, world)
         # The learner comes last and takes the rest, so the head's weight is whole throughout its forward pass.
         second = blocks(learner.scorer.frozen.model) if learner.scorer.frozen else []
@@ -39,6 +44,8 @@ class Fsdp(Strategy):
     def before_micro_batch(self, last: bool) -> None:
         """An adapter's whole gradient is small enough to be added up here, and reduced once a step."""
         self.module.set_requires_gradient_sync(last or self.learner.peft_config is None)
+        if self._replicates:  # any gradient crosses the network once a step
+            self.module.set_requires_all_reduce(last)
 
     def before_generating(self) -> None:
         self.module.unshard()  # the embeddings and the head are the learner's own

@@ -50,6 +50,8 @@ class Zero(Strategy):
         config = engine_config(
             job.choices.strategy, job.zero_config, self.training.max_grad_norm, job.machine.gpu_memory
         )
+        if job.choices.shards_within_node:  # a second shard of the weights, which frozen ones keep for good
+            config["zero_optimization"]["zero_hpz_partition_size"] = job.local_ranks
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         clone_world_group(world.timeout)
         try:
