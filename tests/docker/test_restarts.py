@@ -13,7 +13,8 @@ from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, checkpoints, column, manifest
 
 RUN = Path("runs/zen-coder-flash-smoke")
-OVERRIDES = ["plugins=[pace.py]", "training.max_steps=8", "output.save_every=2"]
+# Without dropout, whose draws depend on the number of ranks.
+OVERRIDES = ["plugins=[pace.py]", "adapter.dropout=0", "training.max_steps=8", "output.save_every=2"]
 TRAIN = ["train", "zen-coder-flash", "--smoke", *OVERRIDES]
 
 
