@@ -6,6 +6,7 @@ Both ends of `trainer k8s cp` run this. It travels to the pod as a script, so it
 import io
 import json
 import os
+import select
 import shutil
 import sys
 import tarfile
@@ -133,6 +134,14 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _fail(message: str) -> None:
+    """Say why, and take what is under way until the sender has heard. Unread, it would block the connection."""
+    print(message, file=sys.stderr, flush=True)
+    while select.select([sys.stdin], [], [], 3)[0] and os.read(sys.stdin.fileno(), 2**20):
+        pass
+    sys.exit(1)
+
+
 def main(verb: str, path: str, name: str = "") -> None:
     """Be the pod's end of a copy. Warnings go to standard error, and so does the cause of a failure, last."""
     try:
@@ -141,9 +150,9 @@ def main(verb: str, path: str, name: str = "") -> None:
         else:
             print(receive(sys.stdin.buffer, Path(path), name, lambda total: None))
     except PermissionError as error:
-        sys.exit(f"{error}. If an InfiniBand job has written there, add --as-root.")
+        _fail(f"{error}. If an InfiniBand job has written there, add --as-root.")
     except (CopyError, OSError, tarfile.TarError) as error:
-        sys.exit(str(error))
+        _fail(str(error))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class RemoteProcess(io.RawIOBase):
     def write(self, data: Any) -> int:
         while not self._is_over and select.select([self._connection], [], [], 0)[0]:
             self._receive()
-        if self._is_over:
+        if self._is_over or self._received[_STDERR]:  # a reader that complains has given up
             raise BrokenPipeError
         try:
             self._connection.send_binary(bytes([_STDIN]) + data)
