@@ -89,9 +89,10 @@ def running_engine():
     with FileLock(FOLDER / "lock"), tempfile.TemporaryDirectory(prefix="docker-") as folder:
         runtime = Path(folder)
         (runtime / "docker.json").write_text(json.dumps(_SETTINGS))
+        ends_with_us = ["setpriv", "--pdeathsig=KILL"]  # or a killed pytest would leave it running, with no lock
         namespaces = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
         with (runtime / "log").open("w") as log:
-            line = [*namespaces, Path(__file__).with_name("engine.sh"), FOLDER / "data", runtime]
+            line = [*ends_with_us, *namespaces, Path(__file__).with_name("engine.sh"), FOLDER / "data", runtime]
             process = subprocess.Popen(line, env={"PATH": PATH}, stdout=log, stderr=log, start_new_session=True)
         engine = Engine(runtime, process)
         try:
