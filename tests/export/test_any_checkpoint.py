@@ -91,7 +91,7 @@ def test_a_merge_is_compared_with_the_adapter_and_a_wrong_one_is_not_kept(monkey
     caplog.set_level("INFO")
     api.open_run(plain_run()).export("merged", "right")
     assert "Checked" in caplog.text and "3 training examples" in caplog.text
-    monkeypatch.setattr(changes.AdapterChanges, "_linear", lambda _, weight, __: weight)
+    monkeypatch.setattr(changes.AdapterChanges, "_linear", lambda _, weight, *__: weight)
     with pytest.raises(TrainerError, match="is not the run's"):
         api.open_run(plain_run()).export("merged", "wrong")
     assert not Path("wrong").exists()

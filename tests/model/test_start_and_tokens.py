@@ -108,12 +108,12 @@ def test_the_reference_is_the_same_where_weights_are_sharded():
 
 
 NEW = ["<sql>", "</sql>"]
-TAGGED = [chat(f"the timer {n}", f"<sql> rings {n}</sql>") for n in range(8)]
+TAGGED = [chat(f"the timer {n}", f"<sql> rings {n}</sql>") for n in range(11)]
 
 
 def with_new_tokens(family, **adapter):
     training = {"max_steps": 2, "learning_rate": 1e-2}
-    return tiny_recipe(family, TAGGED, TAGGED[:3], model={"add_tokens": NEW}, adapter=adapter, training=training)
+    return tiny_recipe(family, TAGGED[:8], TAGGED[8:], model={"add_tokens": NEW}, adapter=adapter, training=training)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_text_from_the_data_stays_text_and_its_trained_part_is_marked():
     assert f"{MARKUP}<|eot_id|>" in page.texts("mark") and page.texts("h1") == ["<b>run"]
     assert any(f"{MARKUP} [redacted]" in text for text in page.texts("pre"))
     assert not {"script", "img", "b"} & set(page.tags)
-    assert not [path for path in Path("<b>run").glob("*.*") if token in path.read_text()]
+    assert not [path for path in Path("<b>run").glob("*.*") if token.encode() in path.read_bytes()]
 
 
 def test_several_runs_are_overlaid_with_their_differences():

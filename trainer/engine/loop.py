@@ -110,6 +110,8 @@ class Loop:
         """Build the model and the optimizer, as the checkpoint of `step` has them."""
         job, world = self.job, self.world
         checkpoint = checkpoints.folder(self.run, self.step)
+        if sharding_of(job.choices.strategy).weights and world.device.type == "cpu":
+            return_freed_memory()  # or each whole weight could stay in the heap once its shard has been cut out
         self.learner = build_learner(job, world, self.control)
         if self.step:
             say(f"Resuming from {checkpoint}")

@@ -74,7 +74,8 @@ def bench_recipe(recipe: Recipe, folder: Path, layers: int | None, steps: int, r
             elif recipe.objective.kind.has_label:
                 row = {"prompt": words(prompt_length), "completion": words(length), "label": number % 2 == 0}
             file.write(json.dumps(row) + "\n")
-    data = Data(train=str(folder / "rows.jsonl"), max_length=length, max_prompt_length=max(1, prompt_length))
+    train = str(folder / "rows.jsonl")
+    data = Data(train=train, max_length=length, max_prompt_length=max(1, prompt_length), overlong="truncate")
     output = Output(dir=str(folder / "run"), log_every=1, ephemeral=True)
     recipe = recipe.model_copy(update={"data": data, "output": output})
     recipe = recipe.changed("training", resume_from=None)
