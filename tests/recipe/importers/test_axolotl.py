@@ -152,6 +152,26 @@ def test_what_a_key_does_in_axolotl_is_done_or_said(keys, expected, said):
     assert said in notes("theirs.yml")
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "others", "differs"),
+    [
+        ("attn_implementation", "flash_attention_2", {}, False),
+        ("attn_implementation", "fp8", {}, True),
+        ("attn_implementation", "kernels-community/sage-attention@v2", {}, True),
+        ("sage_attention", True, {}, True),
+        ("sage_attention", False, {}, False),
+        ("nf4_backend", "torchao", LORA | {"load_in_4bit": True}, True),
+        ("nf4_backend", "bitsandbytes", LORA | {"load_in_4bit": True}, False),
+        ("dsv4_fp4_grouped_mode", "nvfp4", {}, True),
+        ("llama4_linearized_experts", True, {}, True),
+        ("accelerator_config", {"gradient_accumulation_kwargs": {"num_steps": 4}}, {}, True),
+    ],
+)
+def test_a_key_is_said_to_differ_only_where_it_changes_the_result(key, value, others, differs):
+    differences, _, unused = notes(axolotl(**{key: value}, **others)).partition("Without effect")
+    assert (f"{key}: " in differences, key in unused) == (differs, not differs)
+
+
 def test_every_obstacle_is_listed_at_once_with_its_line():
     lines = refusal(
         axolotl(relora=True, use_dft=False, neftune_noise_alpha=5, lora_r="many", adapter="lora")

@@ -60,6 +60,25 @@ def test_a_setting_keeps_its_meaning(described, keys, expected):
     assert_values(llama_factory(described, **keys), expected)
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "others", "differs"),
+    [
+        ("eval_delay", 100, {"val_size": 2, "load_best_model_at_end": True}, True),
+        ("eval_delay", 100, {"val_size": 2, "early_stopping_steps": 2}, True),
+        ("eval_delay", 100, {"val_size": 2}, False),
+        ("use_unsloth", True, {"quantization_bit": 8}, True),
+        ("use_unsloth", True, {"quantization_bit": 4}, False),
+        ("accelerator_config", "accelerate.json", {}, True),
+        ("accelerator_config", {"split_batches": True}, {}, True),
+        ("accelerator_config", {"gradient_accumulation_kwargs": {"num_steps": 4}}, {}, True),
+        ("accelerator_config", {"gradient_accumulation_kwargs": {"sync_each_batch": True}}, {}, False),
+    ],
+)
+def test_a_key_is_said_to_differ_only_where_it_changes_the_result(key, value, others, differs):
+    differences, _, unused = notes(llama_factory(**{key: value}, **others)).partition("Without effect")
+    assert (f"{key}: " in differences, key in unused) == (differs, not differs)
+
+
 def test_max_samples_counts_in_each_data_set():
     file = llama_factory(dataset="mine, hub", eval_dataset="hub", max_samples=30)
     hub = {"hf_hub_url": "org/set", "ms_hub_url": "other/set", "subset": "en", "split": "sft", "num_samples": 20}

@@ -116,9 +116,20 @@ def batch(keys: Keys, key: str, per_rank: int, packed_length: int | None) -> Non
 
 
 def accelerator(keys: Keys) -> None:
-    settings = keys.given.get("accelerator_config")
-    if isinstance(settings, dict) and settings.get("split_batches"):
-        keys.differs("accelerator_config", "each rank has a batch of its own; split_batches does not divide one")
+    """Say where Accelerate's settings would change the size of a step."""
+    key = "accelerator_config"
+    settings = keys.get(key, Any) or {}
+    if not isinstance(settings, dict):
+        keys.differs(key, "the file is not read, so its split_batches and num_steps do not change the batch")
+        return
+    accumulation = settings.get("gradient_accumulation_kwargs")
+    accumulates = isinstance(accumulation, dict) and accumulation.get("num_steps", 1) != 1
+    if accumulates:
+        keys.differs(key, "num_steps does not multiply the batch; give it as gradient_accumulation_steps")
+    if settings.get("split_batches"):
+        keys.differs(key, "each rank has a batch of its own; split_batches does not divide one")
+    elif not accumulates:
+        keys.has_no_effect(key, "ranks and sharding (see --nproc)")
 
 
 def held_out_share(keys: Keys, key: str) -> None:

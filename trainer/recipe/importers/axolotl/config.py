@@ -56,6 +56,11 @@ def _model(keys: Keys) -> None:
         if not plugin.startswith("axolotl.integrations.") or plugin.rpartition(".")[2] not in _HARMLESS_PLUGINS:
             keys.refuse("plugins", f"{plugin} is not supported. Remove it, or write a plug-in (docs/guides/plugins.md)")
     keys.has_no_effect("plugins", "kernels")
+    attention = keys.get("attn_implementation", str, "")
+    if attention in ("fp8", "sage") or attention.startswith("kernels-community/sage-attention"):
+        keys.differs("attn_implementation", axolotl_keys.EXACT_ATTENTION)
+    else:
+        keys.has_no_effect("attn_implementation", "kernels")
     _quantization(keys)
 
     bf16, fp16 = keys.get("bf16", bool | str, "auto"), keys.flag("fp16") or keys.flag("float16")

@@ -5,8 +5,9 @@ from trainer.recipe.importers.translation import Table
 _OBJECTIVES = "The objectives are sft, dpo, orpo, kto, simpo, grpo and distill"
 _ONE_RATE = "all weights share one learning rate here. Remove it"
 _PLAIN_LORA = "Plain LoRA, peft_use_rslora and peft_use_dora are the nearest"
+EXACT_ATTENTION = "attention is not quantized to 8 bits"
 _SPEED = """
-    attn_implementation flash_attention sdp_attention xformers_attention flex_attention eager_attention sage_attention
+    flash_attention sdp_attention xformers_attention flex_attention eager_attention sage_attention
     flex_attn_compile_kwargs flash_attn_cross_entropy flash_attn_fuse_mlp flash_attn_fuse_qkv flash_attn_rms_norm
     flash_attn_d512 flash_optimum large_head_attention sdpa_varlen fused_attn_kernel gemma4_hybrid_attn_impl
     fa_varlen_kwargs_in_collator experts_implementation use_kernels tf32 deepcompile
@@ -29,7 +30,7 @@ CONFIG = Table(
         base_model base_model_config tokenizer_config revision_of_model model_revision trust_remote_code model_type
         type_of_model model_config overrides_of_model_config model_quantization_config tokenizer_use_mistral_common
         load_in_4bit load_in_8bit bnb_config_kwargs quantize_moe_experts bf16 bfloat16 fp16 float16 float32 fp8
-        special_tokens tokens plugins
+        special_tokens tokens plugins attn_implementation
         adapter lora_model_dir lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear
         lora_target_parameters lora_modules_to_save peft_layers_to_transform peft_use_dora peft_use_rslora
         unfrozen_parameters lora_rank_pattern lora_alpha_pattern
@@ -43,7 +44,7 @@ CONFIG = Table(
         max_grad_norm seed full_determinism lr_scheduler lr_scheduler_kwargs cosine_min_lr_ratio
         cosine_constant_lr_ratio warmup_steps warmup_ratio loss_watchdog_threshold loss_watchdog_patience
         rl rl_beta dpo_beta orpo_alpha simpo_gamma cpo_alpha kto_desirable_weight kto_undesirable_weight trl
-        deepspeed fsdp fsdp_config
+        deepspeed fsdp fsdp_config accelerator_config
         output_dir logging_steps save_steps saves_per_epoch save_strategy save_total_limit resume_from_checkpoint
         eval_steps evals_per_epoch eval_strategy evaluation_strategy early_stopping_patience load_best_model_at_end
         metric_for_best_model greater_is_better hub_model_id push_to_hub
@@ -71,7 +72,7 @@ CONFIG = Table(
         """,
         "ranks and sharding (see --nproc)": """
             device device_map world_size local_rank ddp ddp_timeout ddp_bucket_cap_mb ddp_broadcast_buffers
-            ddp_find_unused_parameters accelerator_config fsdp_version fsdp_final_state_dict_type dp_shard_size
+            ddp_find_unused_parameters fsdp_version fsdp_final_state_dict_type dp_shard_size
             dp_replicate_size heads_k_stride ring_attn_func use_ray ray_run_name ray_num_workers resources_per_worker
             expert_parallel_size expert_parallel_backend expert_parallel_num_nvl_bytes expert_parallel_num_rdma_bytes
             expert_parallel_token_capacity expert_parallel_fallback_on_unsupported expert_parallel_save_dispatch
@@ -169,6 +170,13 @@ CONFIG = Table(
     harmless={"peft_init_lora_weights": True, "dpo_loss_type": ["sigmoid"]},
     differing={
         "dataloader_drop_last": (True, "an epoch's short last step is trained too"),
+        "dsv4_fp4_grouped_mode": ("nvfp4", "the experts' activations are not rounded to 4 bits"),
+        "llama4_linearized_experts": (
+            True,
+            "experts are not split into linear layers, so name the original model, and not a linearized copy",
+        ),
+        "nf4_backend": ("torchao", "bitsandbytes' NF4 takes the place of torchao's"),
+        "sage_attention": (True, EXACT_ATTENTION),
         "mean_resizing_embeddings": (False, "a new token's row starts at the mean of the others"),
         "pretrain_multipack_attn": (False, "a document never attends to another"),
         "pretraining_sample_concatenation": (True, "documents are not joined, so none attends to another"),

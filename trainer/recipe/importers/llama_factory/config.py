@@ -52,6 +52,10 @@ def _model(keys: Keys) -> None:
         )
         if not keys.flag("double_quantization", True) and keys.ours("model.quantization") == "nf4":
             keys.differs("double_quantization", "NF4's scales are always quantized too")
+    if keys.flag("use_unsloth") and keys.ours("model.quantization") == "int8":
+        keys.differs("use_unsloth", "the base is in 8 bits, where Unsloth is asked to quantize only to 4")
+    else:
+        keys.has_no_effect("use_unsloth", "kernels")
     if keys.flag("use_kt"):
         keys.differs("use_kt", "routed experts stay on the GPUs; quantization_bit: 4 makes them smaller")
     if keys.get("moe_aux_loss_coef", NonNegative) is not None:
@@ -197,6 +201,10 @@ def _output(keys: Keys) -> None:
         evaluated = training_arguments.interval(keys, strategy, "no", keys.get("eval_steps", ShareOrSteps, logged))
         keys.set("output.eval_every", evaluated, "eval_steps")
     training_arguments.best_checkpoint(keys, "early_stopping_steps")
+    if keys.get("eval_delay", NonNegative) and (keys.ours("evaluation.best") or keys.ours("evaluation.patience")):
+        keys.differs("eval_delay", "earlier evaluations are made too, and count for the best checkpoint and patience")
+    else:
+        keys.has_no_effect("eval_delay", "logs and reports that are not made")
     training_arguments.resuming(keys)
 
     named = [name for name in keys.get("report_to", Listed, []) if not is_off(name)]

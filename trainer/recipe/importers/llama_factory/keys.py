@@ -9,7 +9,7 @@ CONFIG = Table(
     translated="""
         model_name_or_path model_revision trust_remote_code adapter_name_or_path create_new_adapter add_tokens
         add_special_tokens new_special_tokens resize_vocab quantization_bit quantization_method double_quantization
-        bf16 pure_bf16 fp16 fp8 moe_aux_loss_coef use_kt
+        bf16 pure_bf16 fp16 fp8 moe_aux_loss_coef use_kt use_unsloth
         stage do_train finetuning_type lora_rank lora_alpha lora_dropout lora_target additional_target use_rslora
         use_dora freeze_trainable_layers freeze_trainable_modules freeze_extra_modules
         pref_beta pref_loss pref_ftx simpo_gamma kto_chosen_weight kto_rejected_weight
@@ -19,14 +19,14 @@ CONFIG = Table(
         per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps learning_rate optim use_muon
         optim_args adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm seed full_determinism
         lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio deepspeed fsdp fsdp_config
-        tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
+        tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size accelerator_config
         output_dir logging_steps save_strategy save_steps save_total_limit resume_from_checkpoint
         eval_strategy evaluation_strategy eval_steps early_stopping_steps load_best_model_at_end metric_for_best_model
-        greater_is_better report_to run_name project push_to_hub hub_model_id hub_private_repo
+        greater_is_better report_to run_name project push_to_hub hub_model_id hub_private_repo eval_delay
     """,
     no_effect={
         "kernels": """
-            flash_attn use_unsloth enable_liger_kernel use_liger_kernel liger_kernel_config use_v1_kernels tf32
+            flash_attn enable_liger_kernel use_liger_kernel liger_kernel_config use_v1_kernels tf32
             torch_compile torch_compile_backend torch_compile_mode fp8_backend fp8_enable_fsdp_float8_all_gather
             use_cache use_kv_cache bias_activation_fusion apply_rope_fusion moe_grouped_gemm moe_token_dispatcher_type
             kt_weight_path kt_expert_checkpoint_path kt_optimize_rule cpu_infer chunk_size
@@ -41,7 +41,7 @@ CONFIG = Table(
         """,
         "ranks and sharding (see --nproc)": """
             ddp_timeout ddp_backend ddp_bucket_cap_mb ddp_broadcast_buffers ddp_find_unused_parameters ddp_static_graph
-            local_rank use_cpu no_cuda accelerator_config parallelism_config average_tokens_across_devices
+            local_rank use_cpu no_cuda parallelism_config average_tokens_across_devices
             fsdp_transformer_layer_cls_to_wrap fsdp_min_num_params quantization_device_map master_addr master_port
             ray_num_workers ray_init_kwargs ray_run_name ray_storage_path resources_per_worker placement_strategy
             use_mca use_hyper_parallel hyper_parallel_args sequence_parallel expert_model_parallel_size
@@ -63,7 +63,7 @@ CONFIG = Table(
             plot_loss compute_accuracy print_param_status include_effective_tokens_per_second debug disable_tqdm
             include_num_input_tokens_seen include_tokens_per_second logging_strategy logging_first_step logging_dir
             logging_nan_inf_filter log_on_each_node log_level log_level_replica skip_memory_metrics
-            do_eval do_predict predict_with_generate eval_on_start eval_delay eval_on_each_dataset eval_num_beams
+            do_eval do_predict predict_with_generate eval_on_start eval_on_each_dataset eval_num_beams
             prediction_loss_only eval_do_concat_batches eval_use_gather_object include_for_metrics batch_eval_metrics
             trackio_space_id trackio_bucket_id trackio_static_space_id
             use_swanlab swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swanlab_api_key swanlab_logdir
