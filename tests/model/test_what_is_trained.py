@@ -156,15 +156,14 @@ def test_all_of_them_hold_through_merging_chat_and_a_second_run():
     assert transformers.AutoConfig.from_pretrained("merged").eos_token_id == 1024
     assert len(run.predict([{"prompt": "the timer"}], max_new_tokens=2)) == 1
 
-    with pytest.raises(api.TrainerError, match=r"model.special_tokens='.*<\|done\|>"):
-        api.check(tiny_recipe(adapter={"start_from": "run"}))
     for start in ("run", run.export("adapter", "exported")):
         if start != "run":
             (start / "manifest.json").unlink()  # as anyone's PEFT folder
-        second = tiny_recipe(model=model, adapter={"start_from": str(start)}, training={"max_steps": 1})
+        second = tiny_recipe(adapter={"start_from": str(start)}, training={"max_steps": 1})
         trainer("train", second, "output.dir=second", "--restart").ok()
         assert column("second", "eval_loss")[0] == pytest.approx(last, rel=1e-5)
         assert manifest("second")["recipe"]["adapter"]["rslora"]
+        assert manifest("second")["recipe"]["model"]["special_tokens"] == model["special_tokens"]
 
 
 @pytest.mark.slow
