@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -17,6 +18,8 @@ os.environ["TRAINER_SHARED"] = str(
 for _name in ("HF_TOKEN", "WANDB_API_KEY"):
     os.environ.pop(_name, None)
 set_library_defaults()
+# A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 
