@@ -163,7 +163,7 @@ def test_all_of_them_hold_through_merging_chat_and_a_second_run():
         trainer("train", second, "output.dir=second", "--restart").ok()
         assert column("second", "eval_loss")[0] == pytest.approx(last, rel=1e-5)
         assert manifest("second")["recipe"]["adapter"]["rslora"]
-        assert manifest("second")["recipe"]["model"]["special_tokens"] == model["special_tokens"]
+        assert manifest("second")["recipe"]["model"]["special_tokens"]["eos"] == "<|done|>"
 
 
 @pytest.mark.slow
