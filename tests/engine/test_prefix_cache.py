@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.learners import resized
 from tests.support.processes import trainer
 from tests.support.runs import assert_same_training, chat, column, phrase, tiny_recipe
 from tests.support.sharding import PREFETCHING
@@ -29,7 +30,7 @@ CASES = {  # a family, rows, the recipe's sections, and the strategies that `mak
     "distill": (
         "llama",
         CHATS,
-        {"objective": {"type": "distill", "teacher": "miniature:gemma3", "on_policy": False}},
+        {"objective": {"type": "distill", "on_policy": False}},
         [],
     ),
 }
@@ -49,6 +50,9 @@ def unshared(tmp_path_factory):
             folder = tmp_path_factory.mktemp("unshared")
             family, rows, sections, _ = CASES[case]
             training = {"batch_size": 10, "epochs": 1.3} | sections.get("training", {})
+            if case == "distill":
+                teacher = resized("llama", folder / "teacher", num_hidden_layers=3)
+                sections = {"objective": sections["objective"] | {"teacher": teacher}}
             recipe = tiny_recipe(family, rows, held_out_of(rows), folder, **sections | {"training": training})
             trainer("train", recipe, "execution.share_prefixes=false").ok()
             done[case] = recipe, folder / "run"
@@ -72,4 +76,4 @@ def test_two_ranks_with_a_prefix_cache_train_as_one_that_shares_nothing(unshared
 
     assert "a prefix cache of" in said
     assert column("run", "computed_tokens")[0] < 0.8 * column("run", "tokens")[0]
-    assert_same_training("run", reference, tolerance=1e-5)
+    assert_same_training("run", reference, tolerance=1e-5, absolute=1e-7)  # GRPO's first loss is 0 but for rounding

@@ -76,12 +76,12 @@ def manifest(run="run"):
     return json.loads((Path(run) / "manifest.json").read_text())
 
 
-def assert_same_training(run, reference, tolerance=1e-4):
+def assert_same_training(run, reference, tolerance=1e-4, absolute=None):
     for key in ("step", "examples", "tokens", "target_tokens", "learning_rate"):
         assert column(run, key) == column(reference, key), key
     assert column(reference, "loss")
     for key in ("loss", "grad_norm", "eval_loss"):
-        assert column(run, key) == pytest.approx(column(reference, key), rel=tolerance), key
+        assert column(run, key) == pytest.approx(column(reference, key), rel=tolerance, abs=absolute), key
 
 
 def checkpoints(run="run"):
