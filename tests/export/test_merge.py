@@ -186,7 +186,7 @@ def test_a_base_that_has_moved_is_named_again():
 
 @pytest.mark.slow
 def test_merging_holds_about_one_shard_in_memory(record_property):
-    from tests.support.finished import printing_peak_memory
+    from tests.support.finished import noting_peak_memory
 
     shutil.copytree(miniature_folder("llama"), "base", ignore=shutil.ignore_patterns("*.safetensors"))
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24}
@@ -195,6 +195,7 @@ def test_merging_holds_about_one_shard_in_memory(record_property):
     shards = [path.stat().st_size for path in Path("base").glob("*.safetensors")]
     trainer("train", tiny_recipe(model={"name": "base"}, data={"eval": None}, training={"max_steps": 1})).ok()
     words = ("export", "run", "--format", "merged", "--output", "merged", "--no-check")
-    grown = int(trainer(*words, target=printing_peak_memory).ok().out)
+    trainer(*words, target=noting_peak_memory).ok()
+    grown = int(Path("grown").read_text())
     record_property("mib", {"model": sum(shards) >> 20, "shard": max(shards) >> 20, "grown": grown >> 20})
     assert len(shards) >= 6 and grown < 2 * max(shards)

@@ -118,8 +118,8 @@ def typing(text, *words):
     command_line(*words)
 
 
-def printing_peak_memory(*words):
-    """A target for `trainer` that prints by how many bytes its resident memory grew at the most. Linux only."""
+def noting_peak_memory(*words):
+    """A target for `trainer` that writes to `grown` by how many bytes its resident memory grew. Linux only."""
     import trainer.export.merge  # noqa: F401
     from tests.support.processes import command_line
 
@@ -130,4 +130,4 @@ def printing_peak_memory(*words):
     try:
         command_line(*words)
     finally:
-        print(peak() - before)
+        Path("grown").write_text(str(peak() - before))
