@@ -65,7 +65,7 @@ def test_rewards_reach_the_display_the_trackers_the_report_the_card_and_eval():
     assert [event.value for event in events.Scalars("train/reward")] == pytest.approx(column("run", "reward"))
     assert {"train/samples", "eval/samples"} <= set(events.Tags()["tensors"])
     page, card = Path("run/report.html").read_text(), Path("run/final/README.md").read_text()
-    assert all(title in page for title in ("Held-out reward", "Reward: brief", "Entropy", "worst of a group"))
+    assert all(title in page for title in (">Reward<", "held out", "Reward: brief", "Entropy", "worst of a group"))
     assert "&lt;img src=x&gt;" in page and "<img" not in page
     assert f"| reward | {held_out[0]:.4f} | {held_out[best]:.4f} |" in card and "| entropy |" in card
     assert "mine.py" not in card
