@@ -26,6 +26,8 @@ def test_importing_the_api_imports_no_library():
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_rows_train_as_their_file_does_and_leave_the_process_as_it_was(caplog, capfd, monkeypatch):
     recipe = tiny_recipe()
     processes.trainer("train", recipe, "training.learning_rate=1e-05", "output.dir=by-command").ok()

@@ -29,6 +29,8 @@ def one_rank(tmp_path_factory):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
+@pytest.mark.slow
+@pytest.mark.ci
 def test_each_strategy_under_the_users_own_launcher_trains_as_one_rank_does(one_rank, launcher):
     recipe, reference = one_rank
     commands = []

@@ -72,6 +72,8 @@ def test_peft_still_imports_bitsandbytes_for_any_layer():
     assert "if is_bnb_available():" in inspect.getsource(LoraModel._create_new_module)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_lora_run_on_plain_weights_never_imports_bitsandbytes():
     Path("bitsandbytes.py").write_text("raise SystemExit('bitsandbytes was imported')")
     words = [sys.executable, "-m", "trainer", "train", tiny_recipe(training={"max_steps": 2})]
