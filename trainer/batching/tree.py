@@ -27,11 +27,11 @@ def in_chunks(forest: Forest, chunk: int) -> tuple[list[int], list[int], Indexes
 
 def entries(forest: Forest) -> Indexes:
     """Return the cached tokens that one of the forest's own follows directly."""
-    before = np.array(list(_tokens_before(forest).values()))
+    before = np.array(list(tokens_before(forest).values()))
     return np.unique(before[before >= len(forest.ids)])
 
 
-def _tokens_before(forest: Forest) -> dict[int, int]:
+def tokens_before(forest: Forest) -> dict[int, int]:
     """Map each segment's first token to the token that it follows, or to -1."""
     segments = zip(segment_paths(forest), forest.query_lengths, strict=True)
     return {int(path[-own]): int(path[-own - 1]) if own < len(path) else -1 for path, own in segments}
@@ -74,7 +74,7 @@ class Level:
 
 def levels(forest: Forest, longest: int | None = None) -> list[Level]:
     """Cut the forest at every branch point, and after `longest` tokens, and group the stretches by their depth."""
-    before, tokens = _tokens_before(forest), len(forest.ids)
+    before, tokens = tokens_before(forest), len(forest.ids)
     branch_points = [token for token in (*before.values(), *forest.forks.tolist()) if token < tokens]
     cuts = sorted({*before, *(token + 1 for token in branch_points), tokens})
     found: list[list[tuple[int, int, int]]] = []
@@ -98,41 +98,3 @@ def levels(forest: Forest, longest: int | None = None) -> list[Level]:
 def fork_order(found: list[Level]) -> Indexes:
     """Return the order that takes the forks of one level after another to that of their tokens."""
     return np.concatenate([level.starts[level.forks] for level in found]).argsort()
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Consecutive keys with no branch point inside, and consecutive queries that attend to them."""
-
-    keys: slice
-    queries: slice
-    is_cached: bool = False  # otherwise the queries begin with the keys' own tokens
-
-
-def stretches(forest: Forest) -> list[Stretch]:
-    """Return each stretch of keys with the tokens that descend from it. Unless it is cached, those follow it."""
-    firsts = np.cumsum([0, *forest.query_lengths])
-    depths = np.append(forest.positions[firsts[:-1]], 0)
-    depths[:-1][np.array(list(_tokens_before(forest).values())) >= len(forest.ids)] = 0  # the roots of new trees
-    spans = sorted((int(s), int(s + n)) for v in levels(forest) for s, n in zip(v.starts, v.lengths, strict=True))
-    found = []
-    for start, end in spans:
-        last = int(firsts[(firsts >= end) & (depths <= forest.positions[end - 1])][0])
-        found.append(Stretch(slice(start, end), slice(start, last)))
-    return found + _cached_stretches(forest, firsts.tolist())
-
-
-def _cached_stretches(forest: Forest, firsts: list[int]) -> list[Stretch]:
-    """`firsts` has each segment's first token, and then the number of tokens."""
-    if not len(forest.cached):
-        return []
-    tokens, found = len(forest.ids), []
-    sees = np.zeros((len(forest.query_lengths), len(forest.cached)), bool)
-    for segment, path in enumerate(segment_paths(forest)):
-        sees[segment, path[path >= tokens] - tokens] = True
-    cuts = 1 + np.flatnonzero((sees[:, 1:] != sees[:, :-1]).any(axis=0))
-    for start, end in pairwise([0, *cuts.tolist(), len(forest.cached)]):
-        runs = np.flatnonzero(np.diff(sees[:, start], prepend=False, append=False)).reshape(-1, 2)
-        keys = slice(tokens + start, tokens + end)
-        found += [Stretch(keys, slice(firsts[first], firsts[last]), is_cached=True) for first, last in runs]
-    return found

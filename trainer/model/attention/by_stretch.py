@@ -1,55 +1,98 @@
 """Attention over a forest on a CPU, where gathering each branch's keys would cost as much as attending to them.
 
-Each stretch of keys is read once, by its own tokens and all that descend from it, and the results are merged by their
-log-sum-exps. SDPA does not return those, so this calls the operators behind it.
+Each long stretch of keys is read once, by its own tokens and all that descend from it, and the results are merged by
+their log-sum-exps. SDPA does not return those, so this calls the operators behind it.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.batching.tree import Stretch
+from trainer.batching.forest import Forest
+from trainer.batching.stretches import Branch, divide
 from trainer.model.attention.kernels import Options, Segments
 
-_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+@dataclass(frozen=True)
+class Call:
+    """The tokens of one call of the kernel."""
+
+    queries: slice
+    keys: slice | Tensor
+    is_causal: bool = False  # aligned at the top left, so the queries after a stretch see all of it
+    mask: Tensor | None = None
+    merges: bool = False  # an earlier call may have had its queries
+
+
+def calls_for(forest: Forest) -> list[Call]:
+    stretches, branches = divide(forest)
+    shared = [Call(each.queries, each.keys, is_causal=not each.is_cached, merges=True) for each in stretches]
+    return [*map(_of_branch, branches), *shared]
+
+
+def _of_branch(branch: Branch) -> Call:
+    own, before = branch.tokens, len(branch.before)
+    if not before:
+        return Call(own, own, is_causal=True)
+    keys = torch.cat([torch.as_tensor(branch.before), torch.arange(own.start, own.stop)])
+    return Call(own, keys, mask=torch.full((len(keys) - before, len(keys)), -torch.inf).triu_(before + 1))
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(0, 1)[None] for tensor in tensors]
 
 
+def _at(tokens: slice | Tensor, *tensors: Tensor) -> list[Tensor]:
+    if isinstance(tokens, slice):
+        return [tensor[:, :, tokens] for tensor in tensors]
+    return [tensor.index_select(2, tokens) for tensor in tensors]
+
+
+def _add_at(tokens: slice | Tensor, total: Tensor, part: Tensor) -> None:
+    if isinstance(tokens, slice):
+        total[:, :, tokens].add_(part)
+    else:
+        total.index_add_(2, tokens, part)
+
+
 class _ByStretch(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, stretches: list[Stretch], scale: float | None
-    ) -> Tensor:
-        output, totals = query.new_zeros(query.shape), query.new_full(query.shape[:2], -torch.inf)
-        for stretch in stretches:
-            own, seen = stretch.queries, stretch.keys
-            # The causal mask is aligned at the top left, so the queries after the stretch see all of it.
-            results = _forward(
-                *_heads_first(query[own], key[seen], value[seen]), is_causal=not stretch.is_cached, scale=scale
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[Call], scale: float | None) -> Tensor:
+        result, log_sums = query.new_zeros(query.shape), query.new_full(query.shape[:2], -torch.inf)
+        ctx.save_for_backward(query, key, value, result, log_sums)
+        ctx.calls, ctx.scale = calls, scale
+        query, key, value, outputs, totals = _heads_first(query, key, value, result, log_sums)
+        for call in calls:
+            own, output, total = _at(call.queries, query, outputs, totals)
+            part, part_total = _forward(
+                own, *_at(call.keys, key, value), 0.0, call.is_causal, attn_mask=call.mask, scale=scale
             )
-            part, total = (result[0].transpose(0, 1) for result in results)
-            totals[own] = merged = torch.logaddexp(totals[own], total)
-            output[own].lerp_(part, (total - merged).exp()[..., None])
-        ctx.save_for_backward(query, key, value, output, totals)
-        ctx.stretches, ctx.scale = stretches, scale
-        return output
+            if call.merges:
+                total.copy_(torch.logaddexp(total, part_total))
+                output.lerp_(part, (part_total - total).exp_()[..., None])
+            else:
+                total.copy_(part_total)
+                output.copy_(part)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, totals = ctx.saved_tensors
-        of_query, of_key, of_value = torch.zeros_like(query), torch.zeros_like(key), torch.zeros_like(value)
-        for stretch in ctx.stretches:
-            own, seen = stretch.queries, stretch.keys
-            inputs = _heads_first(gradient[own], query[own], key[seen], value[seen], output[own], totals[own])
-            parts = _backward(*inputs, 0.0, not stretch.is_cached, scale=ctx.scale)
-            for total, part in zip((of_query[own], of_key[seen], of_value[seen]), parts, strict=True):
-                total += part[0].transpose(0, 1)
-        return of_query, of_key, of_value, None, None
+        saved = ctx.saved_tensors
+        results = [torch.zeros_like(tensor) for tensor in saved[:3]]
+        gradient, query, key, value, outputs, totals = _heads_first(gradient, *saved)
+        sums = _heads_first(*results)
+        for call in ctx.calls:
+            upstream, own, output, total = _at(call.queries, gradient, query, outputs, totals)
+            inputs = upstream, own, *_at(call.keys, key, value), output, total
+            parts = _backward(*inputs, 0.0, call.is_causal, attn_mask=call.mask, scale=ctx.scale)
+            for tokens, whole, part in zip((call.queries, call.keys, call.keys), sums, parts, strict=True):
+                _add_at(tokens, whole, part)
+        return *results, None, None
 
 
 def fits(query: Tensor, value: Tensor, options: Options, longest: int) -> bool:
@@ -57,9 +100,7 @@ def fits(query: Tensor, value: Tensor, options: Options, longest: int) -> bool:
     return plain and query.is_cpu and query.dtype == torch.float32 and query.shape[-1] == value.shape[-1]
 
 
-def attend(
-    stretches: list[Stretch], query: Tensor, key: Tensor, value: Tensor, _: Segments, options: Options
-) -> Tensor:
+def attend(calls: list[Call], query: Tensor, key: Tensor, value: Tensor, _: Segments, options: Options) -> Tensor:
     """Attend as a kernel does, but to the keys and values as the layer made them."""
     inputs = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value))
-    return _ByStretch.apply(*inputs, stretches, options.scale)
+    return _ByStretch.apply(*inputs, calls, options.scale)

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainer.batching.forest import Forest
-from trainer.batching.tree import in_chunks, stretches
+from trainer.batching.tree import in_chunks
 from trainer.errors import TrainerError
 from trainer.model.activations.offload import keep
 from trainer.model.attention import by_stretch
@@ -152,7 +152,7 @@ def forest_attention(
         paths = replace(paths, kernel=paths.modified_kernel)
     shares = paths.kernel is sdpa and paths.keys is not None and paths.forest is not None
     if shares and by_stretch.fits(query, value, options, max(paths.segments.key_lengths)):
-        paths = replace(paths, keys=None, kernel=partial(by_stretch.attend, paths.view("stretches", stretches)))
+        paths = replace(paths, keys=None, kernel=partial(by_stretch.attend, paths.view("calls", by_stretch.calls_for)))
     output = paths.attend(module, query, key, value, options)
     if paths.both_ways is not None:
         output = paths.both_ways.correct(output, query, key, value, options)
