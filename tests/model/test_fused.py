@@ -5,10 +5,16 @@ import torch
 
 from tests.support.learners import CPU, assert_same_gradients, learner_for, random_forest, step_of
 from trainer.families import FAMILIES
-from trainer.model import experts
+from trainer.model import assembly, experts
 from trainer.model.adapters import lora
 from trainer.model.kernels import fused
 from trainer.model.kernels.fused_forms import use_fused_forms
+
+
+@pytest.fixture(autouse=True)
+def own_norms_and_mlps(monkeypatch):
+    """As in bf16."""
+    monkeypatch.setattr(assembly, "use_lean_forms", lambda _: None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -89,6 +89,8 @@ def test_nf4_covers_the_experts_so_that_the_real_model_takes_under_20_gib(shared
 def test_no_dequantized_weight_is_kept_for_the_backward_pass():
     learner, examples = learner_for("miniature:glm4_moe_lite", nf4=True, targets=["mlp", "experts"]), random_forest(0)
     plain = learner_for("miniature:glm4_moe_lite", targets=["mlp", "experts"])
+    for layer in plain.modules():
+        layer.fused = False  # as beside a 4-bit layer
 
     def kept_besides_parameters(learner):
         parameters, kept = {p.untyped_storage().data_ptr() for p in learner.parameters()}, {}

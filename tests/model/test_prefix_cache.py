@@ -156,7 +156,7 @@ def test_with_dropout_the_gradient_is_that_of_the_loss_that_was_computed():
             parameter.data += distance * gradients[name] / norm
         return step()[0]
 
-    assert (loss_after(0.01) - loss_after(-0.02)) / 0.02 == pytest.approx(float(norm), rel=5e-3)
+    assert (loss_after(0.002) - loss_after(-0.004)) / 0.004 == pytest.approx(float(norm), rel=5e-3)
 
 
 def test_latent_attention_caches_latents_and_not_their_expansion():

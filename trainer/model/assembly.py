@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.model import adapters
+from trainer.model.activations.lean import use_lean_forms
 from trainer.model.attention.kernels import KERNELS, Kernel
 from trainer.model.attention.selection import Heads, Lengths, choose_kernel, layer_configs
 from trainer.model.capabilities import capabilities_of
@@ -51,6 +52,8 @@ def assemble(
     )
     if (capabilities := capabilities_of(model.config)).runs_on_forests:
         use_routed_experts(model, capabilities)
+    if trains and dtype == torch.float32 and capabilities.takes_lean_forms:
+        use_lean_forms(model)
     attach_tower(model, source, dtype, recipe.execution.image_cache_gib, may_be_trained=trains or has_adapter)
     return model, peft_config
 

@@ -41,6 +41,7 @@ def capabilities_of(config: Any, images: bool = False) -> Capabilities:
         found = Capabilities(
             built_in=True,
             caches_prefixes=True,
+            takes_lean_forms=True,
             recurrent="linear_attention" in (getattr(text, "layer_types", None) or ()),
             # Gemma 3's multimodal class ignores this setting of its text config, and the other families have none.
             logit_softcap=getattr(config, "final_logit_softcapping", None),

@@ -8,6 +8,7 @@ class Capabilities:
     obstacle: str | None = None  # why it trains one example at a time, through its own forward pass
     recurrent: bool = False  # some layers carry state along the sequence
     caches_prefixes: bool = False  # a prefix can be computed once for several micro-batches
+    takes_lean_forms: bool = False  # its norms may keep their outputs for the backward pass, in place of their inputs
     attention_modifiers: tuple[str, ...] = ()  # of "chunks", "sinks" and "softcap"
     rope_threshold: int | None = None  # past this length, rotary frequencies depend on the longest sequence
     logit_scale: float = 1.0

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer.console import warn
 from trainer.data.examples import Tokens
 from trainer.model import experts
+from trainer.model.activations.lean import use_lean_forms
 from trainer.model.activations.tiling import tileable
 from trainer.model.attention.latent import cache_latents, caches_latents, latent_attentions
 from trainer.model.attention.selection import Heads, layer_configs
@@ -123,7 +124,10 @@ def _kept_by_a_layer(model: Any, dtype: torch.dtype) -> tuple[float, float, floa
     They are those of the mean layer, and of the parts that can be run in tiles, in the mean layer and at the most.
     """
     model.to(dtype).train()
-    scorer = Scorer(model, capabilities_of(model.config), _shapes_only)
+    capabilities = capabilities_of(model.config)
+    if dtype == torch.float32 and capabilities.takes_lean_forms:
+        use_lean_forms(model)
+    scorer = Scorer(model, capabilities, _shapes_only)
     scorer.modified_kernel = _shapes_only
     if dtype != torch.float32:  # as on a GPU
         scorer.delta_rule = _delta_rule_shapes

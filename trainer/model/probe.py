@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from trainer.batching.prefixes import pack_with_prefixes
 from trainer.data.examples import Tokens
+from trainer.model.activations.lean import use_lean_forms
 from trainer.model.attention.forest import NAME, UnsupportedError
 from trainer.model.attention.kernels import Options
 from trainer.model.attention.modified import Modified, tiled
@@ -144,6 +145,23 @@ def follows_a_prefix_cache(scorer: Scorer, sequences: list[Tokens], oracle: Orac
     return True
 
 
+def _takes_lean_forms(scorer: Scorer, batch: Batch, oracle: Oracle) -> bool:
+    """A model does not, if it changes a norm's output in place. This leaves the forms in the model."""
+    scorer.model.zero_grad()
+    try:
+        use_lean_forms(scorer.model)
+        _require_same_on_a_forest(scorer, batch, oracle)
+    except Exception:  # as in `explained`
+        return False
+    return True
+
+
+def _require_same_on_a_forest(scorer: Scorer, batch: Batch, oracle: Oracle) -> None:
+    got = scorer(batch, CPU)[0][batch.target_sequence.argsort(kind="stable")]
+    (got @ oracle.upstream).backward()
+    oracle.require_same(got)
+
+
 def _compare(config: Any, model: Any) -> Capabilities:
     sequences, decoder = _sequences(), decoder_of(model)
     routed = bool(getattr(decoder.config, "router_aux_loss_coef", 0))
@@ -181,9 +199,7 @@ def _compare(config: Any, model: Any) -> Capabilities:
     scorer.balancing_weight = 0.0
     batch = Batch(sequences, packed=True, share=True)
     oracle = Oracle(model, expected)
-    got = scorer(batch, CPU)[0][batch.target_sequence.argsort(kind="stable")]
-    (got @ oracle.upstream).backward()
-    oracle.require_same(got)
+    _require_same_on_a_forest(scorer, batch, oracle)
     found = replace(found, caches_prefixes=follows_a_prefix_cache(scorer, sequences, oracle))
     if found.balances_routers:
         scorer.balancing_weight, scorer.training = 1.0, True
@@ -194,6 +210,8 @@ def _compare(config: Any, model: Any) -> Capabilities:
                 raise UnsupportedError("it has a balancing loss of its own kind")
     if bool(getattr(decoder.config, "attention_dropout", 0)) and modifiers - {"chunks"}:
         raise UnsupportedError("its attention has dropout as well as a soft cap or sinks")
+    scorer.balancing_weight = 0.0
+    found = replace(found, takes_lean_forms=_takes_lean_forms(scorer, batch, oracle))
     return replace(found, attention_modifiers=tuple(sorted(modifiers)), **head(config))
 
 

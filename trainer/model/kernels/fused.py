@@ -1,9 +1,6 @@
 """Fused norms and activations, in place of a model's own where a trial on the device finds them right and faster."""
 
-import copy
-import inspect
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -11,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.model.capabilities import capabilities_of
+from trainer.model.kernels.replaceable import gated_mlps, rms_norms, with_weight
 from trainer.model.kernels.trial import Operation, random_inputs, trial_tokens, try_fused
-from trainer.model.structure import blocks
 
 
 class Norm(nn.Module):
@@ -60,17 +57,9 @@ def fuse(
 
     `agreed` turns this rank's finding into that of all, since ZeRO-3 needs the same modules on each.
     """
-    config = model.config.get_text_config()
     if not capabilities_of(model.config).runs_on_forests:
         return []
-    places: list[tuple[nn.Module, str, Any]] = [
-        (parent, name, child)
-        for block in blocks(model)
-        for parent in block.modules()
-        for name, child in parent.named_children()
-    ]
-    norms = [(*place, form) for place in places if (form := _norm_form(place[2])) is not None]
-    mlps = [place for place in places if _is_gated_mlp(place[2])]
+    config, norms, mlps = model.config.get_text_config(), rms_norms(model), gated_mlps(model)
     lines: list[str] = []
     width, tokens = config.hidden_size, trial_tokens(config.hidden_size, device)
 
@@ -80,68 +69,21 @@ def fuse(
         return agreed(is_better)
 
     if norms:
-        _, _, first, form = norms[0]
-        sample = _with_weight(first, 1 + torch.rand(config.hidden_size, device=device, dtype=dtype))
+        first, form = norms[0]
+        sample = with_weight(first.module, 1 + torch.rand(config.hidden_size, device=device, dtype=dtype))
         if wins("Norms", Norm(sample.weight, *form), sample, x=(tokens, width)):
-            for parent, name, norm, form in norms:
-                setattr(parent, name, Norm(norm.weight, *form))
+            for place, form in norms:
+                place.put(Norm(place.module.weight, *form))
 
     if mlps:
-        activation = mlps[0][2].act_fn
+        activation = mlps[0].module.act_fn
 
         def gated(gate: Tensor, up: Tensor) -> Tensor:
             return activation.forward(gate) * up  # a hook on the module would break the compiled graph
 
         compiled = torch.compile(gated, dynamic=True, backend=backend)
         if wins("Activations", compiled, gated, gate=(tokens * width,), up=(tokens * width,)):
-            for parent, name, mlp in mlps:
-                if type(mlp.act_fn) is type(activation):
-                    setattr(parent, name, GatedMlp(mlp, compiled))
+            for place in mlps:
+                if type(place.module.act_fn) is type(activation):
+                    place.put(GatedMlp(place.module, compiled))
     return lines
-
-
-def _bare_copy(module: Any) -> Any:
-    """Return a module with the same settings and none of its hooks, whose parameters and children can be replaced."""
-    bare = copy.copy(module)
-    vars(bare).update(vars(nn.Module()), _modules=dict(module._modules), _buffers=dict(module._buffers))
-    return bare
-
-
-def _with_weight(norm: Any, weight: Tensor) -> Any:
-    sample = _bare_copy(norm)
-    sample.weight = nn.Parameter(weight, requires_grad=False)
-    return sample
-
-
-def _norm_form(module: Any) -> tuple[float, float] | None:
-    """Return the epsilon and offset with which `Norm` computes what `module` does, if there are any."""
-    epsilon = getattr(module, "eps", None) or getattr(module, "variance_epsilon", None)
-    own = [name for name, _ in module.named_parameters()]
-    if (
-        not epsilon
-        or own != ["weight"]
-        or module.weight.dim() != 1
-        or len(inspect.signature(module.forward).parameters) != 1
-    ):
-        return None
-    weight = torch.linspace(0.5, 2, len(module.weight))
-    x = epsilon**0.5 * torch.stack([weight.square(), weight.cos()])  # so small that epsilon counts
-    expected = _with_weight(module, weight)(x)
-    normed = F.rms_norm(x, weight.shape, eps=epsilon)
-    return next(
-        ((epsilon, at) for at in (0.0, 1.0) if torch.allclose(normed * (weight + at), expected, 1e-4, 1e-5)), None
-    )
-
-
-def _is_gated_mlp(module: Any) -> bool:
-    """Say whether `module` computes what `GatedMlp` does, and holds nothing else."""
-    projections = ("gate_proj", "up_proj", "down_proj")
-    if {name for name, _ in module.named_children()} != {*projections, "act_fn"}:
-        return False
-    if any(True for _ in chain(module.parameters(False), module.buffers(False), module.act_fn.parameters())):
-        return False
-    sample, x = _bare_copy(module), torch.linspace(-30, 30, 24).view(1, 3, 8)
-    for name, stand_in in zip(projections, (nn.Identity(), nn.Softplus(), nn.Identity()), strict=True):
-        setattr(sample, name, stand_in)
-    arguments = len(inspect.signature(module.forward).parameters)
-    return arguments == 1 and torch.allclose(sample(x), module.act_fn(x) * F.softplus(x))

@@ -1,7 +1,7 @@
 """Products with a frozen weight, by oneDNN where that is faster than torch's BLAS.
 
 MKL does not use AVX-512 on AMD's processors, and so takes twice as long there in fp32. On Intel's it is the faster one.
-Neither function has a gradient.
+None of these functions has a gradient.
 """
 
 import torch
@@ -27,3 +27,10 @@ def product(rows: Tensor, weight: Tensor) -> Tensor:
 def add_product(onto: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     """Add `rows @ weight.T` to `onto`, in place."""
     return onto.add_(product(rows, weight)) if suits_onednn(rows, weight) else onto.addmm_(rows, weight.T)
+
+
+def updated_product(rows: Tensor, weight: Tensor, narrow: Tensor, factor: Tensor) -> Tensor:
+    """Return `rows @ weight.T + narrow @ factor`. The wide product adds onto the other, which oneDNN's cannot."""
+    if suits_onednn(rows, weight):
+        return product(rows, weight).addmm_(narrow, factor)
+    return (narrow @ factor).addmm_(rows, weight.T)
