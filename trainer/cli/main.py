@@ -9,12 +9,14 @@ from trainer import __version__, errors
 from trainer.cli import after, data, doctor, importing, k8s, logs, plan, recipes, slurm, sweep, train
 from trainer.cli.common import set_library_defaults, unexpected
 from trainer.console import complain, is_first_rank, results_only
+from trainer.engine.allocator import restart_without_thread_cache
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="recipe-trainer")
 @click.option("--local_rank", "--local-rank", type=int, hidden=True, expose_value=False)  # from the deepspeed launcher
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Fine-tune language models from short recipes.
 
     RECIPE is a built-in name or a YAML file, which can be a config of Axolotl or LLaMA-Factory. KEY=VALUE overrides
@@ -23,6 +25,8 @@ def cli() -> None:
     \b
       trainer train quickstart
     """
+    if context.invoked_subcommand in ("train", "replay", "bench"):
+        restart_without_thread_cache()
 
 
 def _with_results_only(command: click.Command) -> click.Command:

@@ -14,7 +14,7 @@ import torch
 from trainer.batching.schedule import Schedule
 from trainer.console import say
 from trainer.engine import callbacks, usage
-from trainer.engine.allocator import keep_freed_memory, return_freed_memory
+from trainer.engine.allocator import keep_freed_memory, return_freed_memory, trim_heap
 from trainer.engine.batches import Batcher, Work
 from trainer.engine.checkpoint import state
 from trainer.engine.checkpoint.final import save_final
@@ -188,6 +188,7 @@ class Loop:
                 if self._due(output.eval_every):
                     self.evaluate()
             self.save()  # where an evaluation has ended the run
+            trim_heap()  # or the export and the report would take their memory on top of the activations'
             self._notify("on_finish")
             self.source.close()
             if job.source.is_random:
