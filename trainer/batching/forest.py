@@ -10,8 +10,9 @@ from trainer.data.examples import Tokens
 
 Indexes = NDArray[np.int64]
 
-# A shared token is not computed again, but its keys and values are gathered for each branch, which takes memory.
-GATHERED_TOKEN_SHARE = 1 / 16
+# What a shared token takes of a micro-batch's budget for each further branch. It is little, since attention gathers the
+# keys of only a few branches at a time, and saves none of them.
+GATHERED_TOKEN_SHARE = 1 / 64
 
 
 def _none() -> Indexes:

@@ -16,11 +16,11 @@ from trainer.plan.strategies import sharding_of
 _MLP_TILE_TOKENS = {"cpu": 1024, "cuda": 8192}  # enough for each expert's products to fill the device
 # What each adds to a step's time, beside arithmetic: copies that do not overlap, and smaller products.
 _OFFLOAD_COST, _TILE_COST = 0.06, 0.01
-_FIXED_COST = {"cpu": 12, "cuda": 500}  # of a micro-batch, in tokens
+_FIXED_COST = {"cpu": 64, "cuda": 500}  # of a micro-batch, in tokens
 # To the best speed, for a smaller micro-batch to be preferred. A CPU's memory has other uses.
 _CLOSE_ENOUGH = {"cpu": 1.07, "cuda": 1.03}
 _MOST_SAMPLED_ON_CPU = 2048  # tokens of several groups in a micro-batch; more would only share their system prompt
-_BETWEEN_ON_CPU = [384, 768, 1536]  # further sizes of micro-batch, since a CPU needs no large one to be fast
+_BETWEEN_ON_CPU = range(384, 2048, 256)  # further sizes of micro-batch, since a CPU needs no large one to be fast
 _TOO_LITTLE_TO_SPARE = 2**28  # bytes of activations
 _UNLIMITED = 2**62
 

@@ -129,16 +129,17 @@ class Lora(lora.Linear):
     def forward(self, x: Tensor, gate: Tensor | None = None, activation: Activation = F.silu) -> Tensor:
         """With a `gate`, the layer's input is `activation(gate) * x`."""
         first, second, dropout = self.lora_A["default"], self.lora_B["default"], self.lora_dropout["default"]
+        scale = self.scaling["default"]
         is_plain = self.disable_adapters or not (x.dtype == first.weight.dtype or autocasts(x))
         if is_plain or not self.fused:
             x = x if gate is None else activation(gate) * x
             if is_plain:
                 return super().forward(x)
             result = self.base_layer(x)
-            return second(first(dropout(x)) * self.scaling["default"], result)
-        factors = first.weight, second.weight
-        layer = self.base_layer, self.scaling["default"], getattr(dropout, "p", 0.0) if self.training else 0.0
+            return second(first(dropout(x)) * scale, result)
+        probability = getattr(dropout, "p", 0.0) if self.training else 0.0
         if gate is None:
-            return fused_lora(x, *factors, *layer)
-        output = _GatedLora.apply(_rows(x), _rows(gate), *factors, _Products(*factors, *layer), activation)
+            return fused_lora(x, first.weight, second.weight, self.base_layer, scale, probability)
+        products = _Products(first.weight, second.weight, self.base_layer, scale, probability)
+        output = _GatedLora.apply(_rows(x), _rows(gate), first.weight, second.weight, products, activation)
         return output.unflatten(0, x.shape[:-1])
