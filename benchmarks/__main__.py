@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 NAMES = ["steps", "prefixes", "images", "grpo", "episodes", "generation", "experts", "balance", "traffic", "startup"]
-OTHERS = ["tool_rows", "prepare", "image_order", "quiet_star", "other_trainers"]
+OTHERS = ["planned_prefixes", "tool_rows", "prepare", "image_order", "quiet_star", "other_trainers"]
 words = sys.argv[1:]
 if words and words[0] not in NAMES + OTHERS:
     print(f"usage: python -m benchmarks [{'|'.join(NAMES + OTHERS)} [ARGUMENT...]]")

@@ -20,6 +20,11 @@ _WORTH_CACHING = 1.01  # and prefixes are cached only if that does
 FORWARD_SHARE = 0.5  # of a pass in both directions, at the most: a cached prefix is run forward once more
 
 
+def image_tokens(sequences: Iterable[Tokens]) -> int:
+    """Count the tokens of the different images in `sequences`."""
+    return sum({medium.digest: medium.length for sequence in sequences for medium in sequence.media}.values())
+
+
 @dataclass(frozen=True)
 class Partitioning:
     ranks: int
@@ -39,8 +44,7 @@ class Partitioning:
         return length + length.astype(np.float64) ** 2 / (2 * self.crossover)
 
     def tower_cost(self, sequences: Iterable[Tokens]) -> float:
-        lengths = {medium.digest: medium.length for sequence in sequences for medium in sequence.media}
-        return self.image_token_cost * sum(lengths.values())
+        return self.image_token_cost * image_tokens(sequences)
 
     def pairs(self, micro: "MicroBatch") -> float:
         """Count the pairs of a query and a key that it attends to."""
@@ -226,13 +230,18 @@ def _around_prefixes(units: Sequence[Unit], partitioning: Partitioning) -> tuple
     )
 
     def micro_batch(pack: Pack, is_prefixes: bool) -> MicroBatch:
-        indexes, firsts = np.array(list(computed_from(pack.sequences, pack.cached))).T
-        lengths = np.array([len(pack.sequences[index]) for index in indexes])
-        cost = float((partitioning.cost(lengths) - partitioning.cost(firsts)).sum())
-        return MicroBatch(pack.sequences, pack.cached, int((lengths - firsts).sum()), cost, is_prefixes)
+        return MicroBatch(pack.sequences, pack.cached, *_tokens_and_cost(pack, partitioning), is_prefixes)
 
     reading = sorted((micro_batch(pack, False) for pack in branches), key=lambda micro: -micro.cost)
     return [micro_batch(pack, True) for pack in prefixes], reading
+
+
+def _tokens_and_cost(pack: Pack, partitioning: Partitioning) -> tuple[int, float]:
+    """Count what a pack computes: its sequences, less what they read from the cache and what they share."""
+    indexes, firsts = np.array(list(computed_from(pack.sequences, pack.cached))).T
+    lengths = np.array([len(pack.sequences[index]) for index in indexes])
+    firsts = firsts if partitioning.share else np.zeros_like(firsts)
+    return int((lengths - firsts).sum()), float((partitioning.cost(lengths) - partitioning.cost(firsts)).sum())
 
 
 def cache_needed(micros: Sequence[MicroBatch], partitioning: Partitioning) -> int:
@@ -270,10 +279,8 @@ def _by_images(step: _Step, by_cost: list[int], partitioning: Partitioning) -> l
 
     def cost(units: list[int]) -> float:
         sequences = [sequence for unit in units for sequence in step.units[unit]]
-        indexes, firsts = np.array(list(computed_from(sequences, [0] * len(sequences)))).T
-        own = partitioning.cost(np.array([len(sequences[index]) for index in indexes])).sum()
-        shared = partitioning.cost(firsts).sum() if partitioning.share else 0.0
-        return float(own - shared) + partitioning.tower_cost(sequences)
+        _, own = _tokens_and_cost(Pack(sequences, [0] * len(sequences)), partitioning)
+        return own + partitioning.tower_cost(sequences)
 
     ranks: list[list[int]] = [[] for _ in range(partitioning.ranks)]
     work = np.zeros(partitioning.ranks)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trainer.batching.partition import MicroBatch, partition
+from trainer.batching.partition import image_tokens, partition
 from trainer.batching.schedule import Schedule
 from trainer.data import sources
 from trainer.data.corpus import open_corpus
@@ -133,12 +133,12 @@ def _prepared_load(footprint: Footprint, strategy: str) -> tuple[Footprint, Load
     choices = choose_execution(footprint, strategy, longest, cost)
     partitioning = chosen_partitioning(recipe, sizes, choices, footprint.ranks)
     sampled = min(_STEPS_SAMPLED, schedule.steps, schedule.steps_per_epoch)
-    examples = tokens = targets = pairs = image_tokens = 0.0
+    examples = tokens = targets = pairs = of_images = 0.0
     for step in range(1, sampled + 1):
         given = [corpus.train.planned(position) for position in schedule.positions(step)]
         ranks = partition(given, partitioning)
         micros = [micro for rank in ranks for micro in rank]
-        image_tokens += sum(map(_image_tokens, ranks))
+        of_images += sum(image_tokens(each for micro in rank for each in micro.sequences) for rank in ranks)
         examples += len(given)
         tokens += sum(micro.tokens for micro in micros)
         pairs += sum(partitioning.pairs(micro) for micro in micros)
@@ -146,10 +146,4 @@ def _prepared_load(footprint: Footprint, strategy: str) -> tuple[Footprint, Load
     scale = schedule.steps / schedule.steps_per_epoch * len(corpus.train) / examples
     origin = f"The work of {schedule.steps:,} steps is scaled from the first {sampled} of the prepared data."
     work = tokens * scale, targets * scale, pairs * scale
-    return footprint, Load(longest, origin, *work, cost, schedule.steps, image_tokens * scale)
-
-
-def _image_tokens(micros: list[MicroBatch]) -> int:
-    """Count the tokens of the different images that one rank has in a step."""
-    media = (medium for micro in micros for sequence in micro.sequences for medium in sequence.media)
-    return sum({medium.digest: medium.length for medium in media}.values())
+    return footprint, Load(longest, origin, *work, cost, schedule.steps, of_images * scale)
