@@ -15,8 +15,7 @@ from trainer.engine.allocator import restart_without_thread_cache
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="recipe-trainer")
 @click.option("--local_rank", "--local-rank", type=int, hidden=True, expose_value=False)  # from the deepspeed launcher
-@click.pass_context
-def cli(context: click.Context) -> None:
+def cli() -> None:
     """Fine-tune language models from short recipes.
 
     RECIPE is a built-in name or a YAML file, which can be a config of Axolotl or LLaMA-Factory. KEY=VALUE overrides
@@ -25,8 +24,6 @@ def cli(context: click.Context) -> None:
     \b
       trainer train quickstart
     """
-    if context.invoked_subcommand in ("train", "replay", "bench"):
-        restart_without_thread_cache()
 
 
 def _with_results_only(command: click.Command) -> click.Command:
@@ -48,6 +45,8 @@ for _command in (
 
 
 def main() -> None:
+    if {"train", "replay", "bench"}.intersection(sys.orig_argv):
+        restart_without_thread_cache()
     set_library_defaults()
     try:
         sys.exit(cli.main(prog_name="trainer", standalone_mode=False))
