@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
-from trainer.batching.partition import FORWARD_SHARE
 from trainer.errors import UnfitError
 from trainer.plan.communication import traffic
 from trainer.plan.gpus import MFU, peak_operations
@@ -65,9 +64,8 @@ def choose_execution(footprint: Footprint, strategy: str, longest: int, cost: Co
         fitting = [choices for choices in fitting if choices.micro_batch_tokens >= group]
 
     def time(choices: Choices, step: StepCost) -> float:
-        passes = 1 + fixed_cost / min(choices.micro_batch_tokens, free)
-        prefix_passes = fixed_cost * (1 + FORWARD_SHARE) if choices.prefix_cache_tokens else 0
-        computing = step.time * (1 + _overhead(footprint, choices)) * passes + prefix_passes
+        passes = max(step.micro_batches or step.time / choices.micro_batch_tokens, step.time / free)
+        computing = (step.time + fixed_cost * passes) * (1 + _overhead(footprint, choices))
         return max(computing, _exchanging(footprint, choices, step))
 
     timed = []
