@@ -11,7 +11,7 @@ from trainer.recipe.load import load_recipe
 from trainer.workflows.preflight.check import inspect_model
 
 START, BUDGET, PIECES, RANKS = 16384, 32768, 128, 8
-LENGTHS = [32768, 31744, 30720, 28672, 24576]
+LENGTHS = [32768, 31744, 30720, 24576]
 
 
 def operations(sizes: Sizes, length: int, cache_tokens: int) -> float:

@@ -70,7 +70,7 @@ def test_its_finding_is_cached_and_it_leaves_the_callers_random_numbers_alone(mo
     config, state = AutoConfig.for_model("cohere2", logit_scale=0.3), torch.get_rng_state()
     with torch.device("meta"), torch.no_grad():
         found = capabilities.capabilities_of(config)
-    assert found == capabilities.Capabilities(logit_scale=0.3, caches_prefixes=True)
+    assert found == capabilities.Capabilities(logit_scale=0.3, caches_prefixes=True, takes_lean_forms=True)
     assert torch.equal(torch.get_rng_state(), state)
 
     monkeypatch.setattr(capabilities, "_PROBED", {})

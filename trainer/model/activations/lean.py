@@ -18,9 +18,9 @@ class _NormFromOutput(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         scale = weight + offset
         scale.masked_fill_(scale.abs() < _LEAST_SCALE, _LEAST_SCALE)
-        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(scale))
-        inverse_rms = mean_square.add_(epsilon).rsqrt_()
-        output = (x * inverse_rms).mul_(scale)
+        squares = x.square()  # as transformers has it, so that a teacher or a reference with its own norms rounds alike
+        inverse_rms = squares.mean(dim=-1, keepdim=True).add_(epsilon).rsqrt_()
+        output = torch.mul(x, inverse_rms, out=squares).mul_(scale)
         ctx.save_for_backward(output, inverse_rms, scale)
         return output
 
