@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.llama import modeling_llama
 from transformers.models.olmo2 import modeling_olmo2
 
 from tests.support.learners import CPU, assert_same_gradients, learner_for, random_forest, step_of
@@ -77,3 +78,13 @@ def test_a_model_that_changes_a_norms_output_in_place_keeps_its_own_norms(monkey
     monkeypatch.setattr(modeling_olmo2, "apply_rotary_pos_emb", lambda query, *rest: rotate(query.mul_(2), *rest))
     found = probe(config)
     assert found.runs_on_forests and not found.takes_lean_forms
+
+
+@pytest.mark.parametrize("limit", [7, 500])
+def test_an_mlp_that_clamps_is_left_as_it_is(monkeypatch, limit):
+    def clamped(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(max=limit))
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamped)
+
+    assert LeanMlp not in {type(module) for module in learner_for("miniature:llama", targets="all-linear").modules()}

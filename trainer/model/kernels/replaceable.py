@@ -79,7 +79,7 @@ def _is_gated_mlp(module: Any) -> bool:
         return False
     if any(True for _ in chain(module.parameters(False), module.buffers(False), module.act_fn.parameters())):
         return False
-    sample, x = _bare_copy(module), torch.linspace(-30, 30, 24).view(1, 3, 8)
+    sample, x = _bare_copy(module), torch.linspace(-12, 12, 48).sinh().view(1, 6, 8)  # out to where any clamp shows
     for name, stand_in in zip(projections, (nn.Identity(), nn.Softplus(), nn.Identity()), strict=True):
         setattr(sample, name, stand_in)
     arguments = len(inspect.signature(module.forward).parameters)
