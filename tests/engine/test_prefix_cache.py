@@ -81,7 +81,10 @@ def test_two_ranks_with_a_prefix_cache_train_as_one_that_shares_nothing(unshared
 
 
 SEES_KEPT_GRAPHS = """
+from trainer.plan import choose
 from trainer.plugins import Callback, register_callback
+
+choose._FIXED_COST["cpu"] = 0  # or prefixes as short as these would not be worth a pass
 
 @register_callback
 class Sees(Callback):
