@@ -10,8 +10,8 @@ import yaml
 
 from tests.cluster.jobs import command
 from tests.cluster.live.control_plane import TOOLS, daemon, eventually
-from tests.cluster.live.node import IMAGE, NAME
-from tests.support.processes import ROOT
+from tests.cluster.live.node import IMAGE, NAME, Relay
+from tests.support.processes import ROOT, Process
 
 PACING = f"plugins={Path(__file__).with_name('pacing.py')}"
 POD_SECONDS = 900  # for anything that a pod does, on a busy machine
@@ -103,6 +103,13 @@ class NodeNamespace(Namespace, ExitStack):
     def submit(self, *words):
         return self.k8s("submit", *words, f"--image={IMAGE}").ok()
 
+    def follow_through_a_relay(self, job):
+        """Start `k8s logs --follow`, and return it with the relay that can cut its connections."""
+        relay, kubeconfig = self.enter_context(Relay(self.plane)), self.plane.folder / f"{self.name}.kubeconfig"
+        direct = self.plane.kubeconfig.read_text()
+        kubeconfig.write_text(direct.replace(f":{self.plane.port}", f":{relay.server_address[1]}"))
+        return Process("k8s", "logs", "-f", job, "-n", self.name, env={"KUBECONFIG": str(kubeconfig)}), relay
+
     def volume(self, claim, megabytes=None):
         """Provide a local volume, which root owns as it does a new disk, and return its folder."""
         folder = self.folder / claim
@@ -130,11 +137,11 @@ class NodeNamespace(Namespace, ExitStack):
     def delete_pod(self, prefix):
         self.kubectl("delete", "pod", self.running_pod(prefix)["metadata"]["name"], "--wait=false")
 
-    def kill_pod(self, prefix):
-        """With no time to save or to say goodbye."""
+    def kill_pod(self, prefix, signal="SIGKILL"):
+        """Signal its processes behind the kubelet's back."""
         (container,) = self.running_pod(prefix)["status"]["containerStatuses"]
         name = container["containerID"].removeprefix("containerd://")
-        self.plane.ctr("tasks", "kill", "--all", "--signal=SIGKILL", name).check_returncode()
+        self.plane.ctr("tasks", "kill", "--all", f"--signal={signal}", name).check_returncode()
 
     def exit_codes(self, prefix):
         """Of every pod whose name has begun so, in order."""

@@ -162,20 +162,24 @@ class Relay(socketserver.ThreadingTCPServer):
 
     def __init__(self, cluster, port=0):
         super().__init__(("127.0.0.1", port), socketserver.BaseRequestHandler)
-        self.cluster, self.connections = cluster, []
+        self.cluster, self.connections, self.refusals = cluster, [], 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def server_close(self):
         self.shutdown()
         super().server_close()
 
-    def cut(self):
-        """Break the open connections, as a load balancer does to idle ones."""
-        for connection in self.connections:
+    def cut(self, refusals=0):
+        """Break the open connections, as a load balancer does to idle ones, and so many of the next."""
+        self.refusals = refusals
+        for connection in list(self.connections):
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
     def finish_request(self, outer, _):
+        if self.refusals:
+            self.refusals -= 1
+            return
         self.connections.append(outer)
         with ThreadPoolExecutor(1) as thread:
             inner = thread.submit(socket_in_network_of, self.cluster.pid).result()

@@ -11,9 +11,9 @@ import yaml
 
 from tests.cluster.jobs import pod_spec
 from tests.cluster.live.namespace import PACING, cpu_pool, refused
-from tests.cluster.live.node import ADDRESS, IMAGE, Relay, socket_in_network_of
+from tests.cluster.live.node import ADDRESS, IMAGE, socket_in_network_of
 from tests.cluster.live.training_operator import operating
-from tests.support.processes import ROOT, Process, trainer
+from tests.support.processes import ROOT, trainer
 from tests.support.runs import assert_same_training, column, manifest, steps, tiny_recipe
 from trainer import __version__
 
@@ -99,15 +99,14 @@ def test_a_job_survives_a_deleted_pod_a_suspension_and_running_out_of_memory(liv
     run, data = volume / "runs/mine", ["data.train=/workspace/data/train.jsonl", "data.eval=/workspace/data/eval.jsonl"]
     for name in ("train", "eval"):
         live.k8s("cp", f"data/{name}.jsonl", "mine:data/", f"--image={IMAGE}").ok()
-    for name in ("hold-at-3", "hold-at-5", "leak-at-9", "hold-at-11"):
+    for name in ("hold-at-2", "hold-at-3", "hold-at-5", "leak-at-9", "hold-at-11"):
         (volume / name).touch()
     live.submit("mine.yaml", *data, PACING, pool, "--kind=job")
-    relay, kubeconfig = live.enter_context(Relay(live.plane)), live.plane.folder / f"{live.name}.kubeconfig"
-    kubeconfig.write_text(
-        live.plane.kubeconfig.read_text().replace(f":{live.plane.port}", f":{relay.server_address[1]}")
-    )
-    follower = Process("k8s", "logs", "-f", "mine", "-n", live.name, env={"KUBECONFIG": str(kubeconfig)})
+    follower, relay = live.follow_through_a_relay("mine")
 
+    live.until(lambda: "step 1/12" in follower.out)
+    relay.cut()
+    (volume / "hold-at-2").unlink()
     live.until_held("mine", 3)
     status = live.status("mine")
     assert (status["state"], status["step"], status["steps"]) == ("Running", 2, 12) and status["seconds_left"] >= 0
@@ -116,7 +115,6 @@ def test_a_job_survives_a_deleted_pod_a_suspension_and_running_out_of_memory(liv
     live.k8s("cp", "mine:runs/mine", "so-far").ok()
     assert steps("so-far") == steps(run)
     live.until(lambda: "step 2/12" in follower.out)
-    relay.cut()
     live.delete_pod("mine-0")
     live.until_held("mine", 5)
     live.k8s("suspend", "mine").ok()
@@ -131,6 +129,7 @@ def test_a_job_survives_a_deleted_pod_a_suspension_and_running_out_of_memory(liv
 
     assert live.exit_codes("mine-0") == [143, 143, 137, 0]
     assert [int(step) for step in re.findall(r"^step (\d+)/12", followed.out, re.MULTILINE)] == list(range(1, 13))
+    assert "may be missing" not in followed.err
     assert live.status("mine").items() >= {"state": "Succeeded", "step": 12, "seconds_left": None}.items()
     assert live.k8s("logs", "mine", "--tail=1").ok().out == followed.out.splitlines(True)[-1]
     refused(live.k8s("logs", "mine", "--node=1"), "1 node(s)")
