@@ -14,7 +14,7 @@ from trainer.model.kernels.fused_forms import use_fused_forms
 @pytest.fixture(autouse=True)
 def own_norms_and_mlps(monkeypatch):
     """As in bf16."""
-    monkeypatch.setattr(assembly, "use_lean_forms", lambda _: None)
+    monkeypatch.setattr(assembly, "use_lean_forms", lambda *_: None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -16,7 +16,7 @@ from trainer.model.scorer import Batch
 
 def lean_and_plain(monkeypatch, name, **adapter):
     lean = learner_for(name, **adapter)
-    monkeypatch.setattr(assembly, "use_lean_forms", lambda _: None)
+    monkeypatch.setattr(assembly, "use_lean_forms", lambda *_: None)
     return lean, learner_for(name, **adapter)
 
 

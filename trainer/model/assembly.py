@@ -52,8 +52,8 @@ def assemble(
     )
     if (capabilities := capabilities_of(model.config)).runs_on_forests:
         use_routed_experts(model, capabilities)
-    if trains and dtype == torch.float32 and capabilities.takes_lean_forms:
-        use_lean_forms(model)
+    if trains:
+        use_lean_forms(model, capabilities, dtype)
     attach_tower(model, source, dtype, recipe.execution.image_cache_gib, may_be_trained=trains or has_adapter)
     return model, peft_config
 

@@ -125,8 +125,7 @@ def _kept_by_a_layer(model: Any, dtype: torch.dtype) -> tuple[float, float, floa
     """
     model.to(dtype).train()
     capabilities = capabilities_of(model.config)
-    if dtype == torch.float32 and capabilities.takes_lean_forms:
-        use_lean_forms(model)
+    use_lean_forms(model, capabilities, dtype)
     scorer = Scorer(model, capabilities, _shapes_only)
     scorer.modified_kernel = _shapes_only
     if dtype != torch.float32:  # as on a GPU

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from trainer.batching.prefixes import pack_with_prefixes
 from trainer.data.examples import Tokens
-from trainer.model.activations.lean import use_lean_forms
+from trainer.model.activations.lean import put_lean_forms
 from trainer.model.attention.forest import NAME, UnsupportedError
 from trainer.model.attention.kernels import Options
 from trainer.model.attention.modified import Modified, tiled
@@ -141,15 +141,15 @@ def follows_a_prefix_cache(scorer: Scorer, sequences: list[Tokens], oracle: Orac
             scorer.run_prefixes(batch, CPU).backward()
         oracle.require_same(got)
     except Exception:  # as in `explained`; the model then shares within a micro-batch alone
+        scorer.model.zero_grad()
         return False
     return True
 
 
 def _takes_lean_forms(scorer: Scorer, batch: Batch, oracle: Oracle) -> bool:
     """A model does not, if it changes a norm's output in place. This leaves the forms in the model."""
-    scorer.model.zero_grad()
     try:
-        use_lean_forms(scorer.model)
+        put_lean_forms(scorer.model)
         _require_same_on_a_forest(scorer, batch, oracle)
     except Exception:  # as in `explained`
         return False

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.model.adapters.lora import Lora
-from trainer.model.kernels.replaceable import gated_mlps, rms_norms
+from trainer.model.capability_record import Capabilities
+from trainer.model.kernels.replaceable import MlpStandIn, NormStandIn, gated_mlps, rms_norms
 
 _LEAST_SCALE = 1e-15  # stands in for a smaller one: too little to change a sum in fp32, and enough to divide by
 
@@ -35,34 +36,32 @@ class _NormFromOutput(torch.autograd.Function):
         return of_x, of_weight, None, None
 
 
-class LeanNorm(nn.Module):
-    """Stands in for an RMS norm that scales by `offset` + weight."""
-
-    def __init__(self, weight: nn.Parameter, epsilon: float, offset: float) -> None:
-        super().__init__()
-        self.weight, self.epsilon, self.offset = weight, epsilon, offset
-
+class LeanNorm(NormStandIn):
     def forward(self, x: Tensor) -> Tensor:
         return _NormFromOutput.apply(x, self.weight, self.epsilon, self.offset)
 
 
-class LeanMlp(nn.Module):
+class LeanMlp(MlpStandIn):
     """Stands in for a gated MLP whose last layer has LoRA, and leaves the gating to that layer in training."""
 
     def __init__(self, plain: Any) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = plain.gate_proj, plain.up_proj, plain.down_proj
+        super().__init__(plain)
         self.activation = plain.act_fn.forward
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj(x), self.up_proj(x)
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():  # nothing is kept, and generation's faster layers take no gate
             return self.down_proj(self.activation(gate) * up)
         return self.down_proj(up, gate, self.activation)
 
 
-def use_lean_forms(model: Any) -> None:
-    """Replace the norms and MLPs of a model that computes in fp32. Call it before anything hooks those modules."""
+def use_lean_forms(model: Any, capabilities: Capabilities, dtype: torch.dtype) -> None:
+    """Replace the norms and MLPs of a model that allows it and computes in fp32. Call it before anything hooks them."""
+    if capabilities.takes_lean_forms and dtype == torch.float32:
+        put_lean_forms(model)
+
+
+def put_lean_forms(model: Any) -> None:
     for place, form in rms_norms(model):
         place.put(LeanNorm(place.module.weight, *form))
     for place in gated_mlps(model):

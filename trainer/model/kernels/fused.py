@@ -5,20 +5,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.model.capabilities import capabilities_of
-from trainer.model.kernels.replaceable import gated_mlps, rms_norms, with_weight
+from trainer.model.kernels.replaceable import MlpStandIn, NormStandIn, gated_mlps, rms_norms, with_weight
 from trainer.model.kernels.trial import Operation, random_inputs, trial_tokens, try_fused
 
 
-class Norm(nn.Module):
-    """Stands in for an RMS norm that scales by `offset` + weight."""
-
-    def __init__(self, weight: nn.Parameter, epsilon: float, offset: float) -> None:
-        super().__init__()
-        self.weight, self.epsilon, self.offset = weight, epsilon, offset
-
+class Norm(NormStandIn):
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.epsilon, self.offset)
 
@@ -30,15 +24,10 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor
         return F.rms_norm(x, weight.shape, weight, epsilon)
 
 
-class GatedMlp(nn.Module):
+class GatedMlp(MlpStandIn):
     def __init__(self, plain: Any, gated: Operation) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj, self.gated = (
-            plain.gate_proj,
-            plain.up_proj,
-            plain.down_proj,
-            gated,
-        )
+        super().__init__(plain)
+        self.gated = gated
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj(x), self.up_proj(x)

@@ -25,6 +25,22 @@ class Place:
         setattr(self.parent, self.name, other)
 
 
+class NormStandIn(nn.Module):
+    """Holds what an RMS norm has that scales by `offset` + weight."""
+
+    def __init__(self, weight: nn.Parameter, epsilon: float, offset: float) -> None:
+        super().__init__()
+        self.weight, self.epsilon, self.offset = weight, epsilon, offset
+
+
+class MlpStandIn(nn.Module):
+    """Holds a gated MLP's layers, under their own names."""
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = plain.gate_proj, plain.up_proj, plain.down_proj
+
+
 def rms_norms(model: Any) -> list[tuple[Place, tuple[float, float]]]:
     """Return each norm within the blocks, with its epsilon and the offset that it adds to its weight."""
     return [(place, form) for place in _places(model) if (form := _norm_form(place.module)) is not None]
