@@ -4,6 +4,8 @@ import re
 import time
 from collections.abc import Iterator
 
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+
 from trainer.cluster.kubernetes import manage, task
 from trainer.cluster.kubernetes.client import AbsentError, Cluster, NoRightsError, RefusedError, UnreachableError
 from trainer.cluster.kubernetes.pod import Object
@@ -63,17 +65,16 @@ def saved_lines(cluster: Cluster, name: str, node: int, tail: int | None) -> Ite
         manage.delete(cluster, reader)
 
 
+@retry(
+    retry=retry_if_exception_type(UnreachableError),
+    wait=wait_fixed(_POLL_SECONDS),
+    stop=stop_after_delay(_OUTAGE_SECONDS),
+    reraise=True,
+)
 def _look_again(cluster: Cluster, name: str, node: int) -> tuple[Object | None, list[Object]]:
     """Return the job and this node's pods. Whatever has cut the stream may cut these requests too, for a while."""
-    deadline = time.monotonic() + _OUTAGE_SECONDS
-    while True:
-        try:
-            job = manage.find_job(cluster, name)
-            return job, _pods_of_node(cluster, job, node) if job else []
-        except UnreachableError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(_POLL_SECONDS)
+    job = manage.find_job(cluster, name)
+    return job, _pods_of_node(cluster, job, node) if job else []
 
 
 def _pods_of_node(cluster: Cluster, job: Object, node: int) -> list[Object]:
